@@ -20,4 +20,7 @@ double decode(const void* value, Format format);
 // "avx512", "avx2" or "portable": what this processor gets.
 const char* cpu_instruction_set();
 
+// For tests and benchmarks, while no scan is running. False if this processor lacks the named set.
+bool use_cpu_instruction_set(const char* name);
+
 }  // namespace anomaly::scan

@@ -8,7 +8,8 @@
 namespace anomaly::scan {
 
 // Borrowed: the memory, sizes and strides belong to the caller. Strides count elements and are not
-// negative. They may be zero or overlap, and a tally then counts each element as often as it is seen.
+// negative. They may be zero or overlap, and a tally then counts each element as often as it is
+// seen.
 struct View {
   const void* data;
   Format format;

@@ -1,0 +1,50 @@
+#include "scan/layout.h"
+
+#include <algorithm>
+
+namespace anomaly::scan {
+
+Layout::Layout(const View& view) {
+  if (std::count(view.sizes, view.sizes + view.dims, 0) > 0) {
+    count = 0;
+  } else {
+    if (view.complex) insert(2, 1);
+    for (int dim = view.dims - 1; dim >= 0; --dim) {
+      if (view.strides[dim] == 0) {
+        repeats *= view.sizes[dim];
+      } else if (view.sizes[dim] > 1) {
+        insert(view.sizes[dim], view.strides[dim] * (view.complex ? 2 : 1));
+      }
+    }
+  }
+  if (dims == 0) insert(count, 1);
+  coalesce();
+}
+
+// Keeps the dimensions sorted by stride.
+void Layout::insert(int64_t size, int64_t stride) {
+  int place = dims++;
+  for (; place > 0 && strides[place - 1] > stride; --place) {
+    sizes[place] = sizes[place - 1];
+    strides[place] = strides[place - 1];
+  }
+  sizes[place] = size;
+  strides[place] = stride;
+  count *= size;
+}
+
+void Layout::coalesce() {
+  int last = 0;
+  for (int dim = 1; dim < dims; ++dim) {
+    if (strides[dim] == sizes[last] * strides[last]) {
+      sizes[last] *= sizes[dim];
+    } else {
+      ++last;
+      sizes[last] = sizes[dim];
+      strides[last] = strides[dim];
+    }
+  }
+  dims = last + 1;
+}
+
+}  // namespace anomaly::scan

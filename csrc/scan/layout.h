@@ -1,0 +1,30 @@
+// A view's values in the simplest shape that covers them, for a scan that cares for no order.
+#pragma once
+
+#include <cstdint>
+
+#include "scan/scan.h"
+
+namespace anomaly::scan {
+
+// Sizes and strides count values, so a complex element is two. The innermost dimension is first.
+struct Layout {
+  // Every size is at least 2 and their product fits 64 bits, however many the view has.
+  static constexpr int kMaxDims = 64;
+
+  explicit Layout(const View& view);
+
+  bool dense() const { return dims == 1 && strides[0] == 1; }
+
+  int64_t count = 1;    // the product of the sizes: 0 for an empty view
+  int64_t repeats = 1;  // how often broadcasting shows each value
+  int dims = 0;         // at least 1
+  int64_t sizes[kMaxDims];
+  int64_t strides[kMaxDims];
+
+ private:
+  void insert(int64_t size, int64_t stride);
+  void coalesce();
+};
+
+}  // namespace anomaly::scan
