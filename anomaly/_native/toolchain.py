@@ -1,0 +1,129 @@
+"""Finds what a build needs: a compiler, ninja, and the headers of Python, torch and pybind11."""
+
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from .errors import BuildError
+from .keys import key_of
+
+_USUAL_COMPILERS = ("c++", "g++", "clang++")
+INSTALL_A_COMPILER = (
+    "Install GCC 11 or Clang 14 or newer (`apt install g++`, `dnf install gcc-c++`, "
+    "`conda install cxx-compiler` or `xcode-select --install`), or name one in CXX."
+)
+
+
+@dataclass(frozen=True)
+class Compiler:
+    command: tuple[str, ...]
+
+    @classmethod
+    def find(cls) -> Self | None:
+        """The command in CXX, or else the first usual compiler on PATH. Runs nothing."""
+        chosen = shlex.split(os.environ.get("CXX", ""))
+        for program, *arguments in [chosen] if chosen else [[name] for name in _USUAL_COMPILERS]:
+            if path := shutil.which(program):
+                return cls((str(Path(path).absolute()), *arguments))
+        return None
+
+    @classmethod
+    def require(cls) -> Self:
+        if sys.platform == "win32":
+            raise BuildError("anomaly cannot be built on Windows itself. Run it under WSL.")
+        if compiler := cls.find():
+            return compiler
+        if chosen := os.environ.get("CXX", "").strip():
+            fact = f"CXX is {chosen!r}, which is not a program"
+        else:
+            fact = f"none of {', '.join(_USUAL_COMPILERS)} is on PATH"
+        raise BuildError(
+            f"anomaly needs a C++ compiler to build its extension, but {fact}. "
+            f"{INSTALL_A_COMPILER} To run with no compiler, build ahead as docs/install.md shows."
+        )
+
+    def key(self) -> str:
+        """Tells compilers apart without running them, which would slow every load."""
+        program = Path(self.command[0]).resolve()
+        return key_of(str(program), program.stat().st_size, self.command[1:])
+
+    def is_gcc(self) -> bool:
+        # Clang defines __GNUC__ too, and on macOS it even answers to g++.
+        command = [*self.command, "-dM", "-E", "-x", "c++", os.devnull]
+        try:
+            macros = subprocess.run(command, capture_output=True, check=False).stdout
+        except OSError as error:
+            raise BuildError(f"{self} does not run: {error}. {INSTALL_A_COMPILER}") from error
+        return b"__GNUC__" in macros and b"__clang__" not in macros
+
+    def __str__(self) -> str:
+        return shlex.join(self.command)
+
+
+def find_ninja() -> str:
+    # The ninja package's program is not on PATH unless its environment is activated.
+    folders = [sysconfig.get_path("scripts"), *os.get_exec_path()]
+    with suppress(ImportError):
+        import ninja
+
+        folders.insert(0, ninja.BIN_DIR)
+    if path := shutil.which("ninja", path=os.pathsep.join(filter(None, folders))):
+        return str(Path(path).absolute())
+    raise BuildError(
+        "anomaly needs ninja to build its extension, and found none. "
+        f"Install it with `{sys.executable} -m pip install ninja`."
+    )
+
+
+def torch_folder() -> Path:
+    import torch
+
+    return Path(torch.__file__).parent
+
+
+def include_folders() -> list[Path]:
+    folders = [*_torch_includes(), *_pybind11_includes(), *_python_includes()]
+    return list(dict.fromkeys(folders))
+
+
+def _torch_includes() -> list[Path]:
+    folder = torch_folder() / "include"
+    if not (folder / "ATen").is_dir():
+        raise BuildError(
+            f"torch's C++ headers are missing from {folder}, perhaps removed to save space. "
+            "Install torch again."
+        )
+    return [folder, folder / "torch/csrc/api/include"]
+
+
+def _pybind11_includes() -> list[Path]:
+    # Torch's own copy comes first, because only the same pybind11 ABI can share its types.
+    if (torch_folder() / "include/pybind11").is_dir():
+        return []
+    try:
+        import pybind11
+    except ImportError:
+        raise BuildError(
+            "This torch ships no pybind11 headers, and the pybind11 package is missing. "
+            f"Install it with `{sys.executable} -m pip install pybind11`."
+        ) from None
+    return [Path(pybind11.get_include())]
+
+
+def _python_includes() -> list[Path]:
+    folder = Path(sysconfig.get_path("include"))
+    if not (folder / "Python.h").is_file():
+        python = f"python{sysconfig.get_python_version()}"
+        raise BuildError(
+            f"anomaly needs Python's C headers to build its extension, but {folder} has no "
+            "Python.h. Linux distributions package them apart: "
+            f"`apt install {python}-dev` or `dnf install {python}-devel`."
+        )
+    return [folder, Path(sysconfig.get_path("platinclude"))]
