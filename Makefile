@@ -1,0 +1,64 @@
+# Every target but gpu-check sets up what it needs in .venv. PYTHON is the interpreter to start from.
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+
+VENV := .venv
+VENV_PYTHON := $(abspath $(VENV))/bin/python
+PIP_INSTALL := "$(VENV_PYTHON)" -m pip install --quiet --disable-pip-version-check
+RUN := "$(VENV_PYTHON)" -m
+NATIVE := $(MAKE) -C tests/native PYTHON="$(VENV_PYTHON)"
+CXX_FILES = $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
+
+.PHONY: demo test lint format cuda bench matrix gpu-check extension
+
+demo: extension
+	"$(VENV_PYTHON)" examples/demo.py
+
+test: $(VENV)/.dev extension
+	$(RUN) pytest -n 2
+	ANOMALY_SCAN=aten $(RUN) pytest -n 2 -m "not slow"
+	$(NATIVE) sanitize
+
+lint: $(VENV)/.dev
+	$(RUN) ruff check
+	$(RUN) ruff format --check
+	$(RUN) mypy
+	$(VENV)/bin/clang-format --dry-run --Werror $(CXX_FILES)
+	"$(VENV_PYTHON)" tools/check_warnings.py
+
+format: $(VENV)/.dev
+	$(RUN) ruff check --fix-only
+	$(RUN) ruff format
+	$(VENV)/bin/clang-format -i $(CXX_FILES)
+
+# Compiles the kernels, which needs no GPU.
+cuda: $(VENV)/.dev
+	$(NATIVE) cuda
+
+bench: $(VENV)/.dev extension
+	$(RUN) benchmarks $(ARGS)
+
+# For one row, or the options: make matrix ARGS="--torch 2.9.1", make matrix ARGS=--help
+matrix:
+	$(PYTHON) tools/matrix.py $(ARGS)
+
+# Uses the machine's own Python and its CUDA build of torch, and installs nothing.
+gpu-check:
+	PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) tools/gpu_check.py $(ARGS)
+
+extension: $(VENV)/.base
+	"$(VENV_PYTHON)" -c "import anomaly._native; anomaly._native.load()"
+
+# Torch goes first and alone, or pip would take the newest one that the project allows.
+$(VENV)/.torch:
+	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)
+	$(PIP_INSTALL) "$(TORCH)"
+	touch $@
+
+$(VENV)/.base: $(VENV)/.torch pyproject.toml
+	$(PIP_INSTALL) --editable .
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.base
+	$(PIP_INSTALL) --editable ".[dev]"
+	touch $@
