@@ -20,7 +20,7 @@ struct Config {
   std::function<void(const std::string&)> warn;
 };
 
-// `load` is called once, when a device other than the CPU is first used. It and the functions in
+// `load` is called once, when a CUDA or ROCm device is first used. It and the functions in
 // its Config run inside calls to Slots, under whatever lock the caller holds.
 void configure(std::function<Config()> load);
 

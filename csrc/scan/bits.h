@@ -1,4 +1,5 @@
-// The bit logic that the CPU scan and the CUDA kernel share. It includes nothing, for NVRTC's sake.
+// What the CUDA kernel shares with the host: the bit logic, which the CPU scan uses too, and the
+// kernel's parameters. It includes nothing, for NVRTC's sake.
 #pragma once
 
 #ifdef __CUDACC__
@@ -124,5 +125,47 @@ struct Counts {
 
   ANOMALY_PORTABLE Count nan() const { return non_finite - positive_inf - negative_inf; }
 };
+
+constexpr int kBlockThreads = 256;
+constexpr int kPackBytes = 16;     // the widest load
+constexpr int kLoadsInFlight = 4;  // for each thread
+
+// How the kernel goes through a tensor. A unit is what one load takes: a pack or a single value.
+enum class Walk : unsigned char { Dense, StridedPacks, StridedValues };
+
+struct Dim {
+  unsigned long long size;    // in units
+  unsigned long long stride;  // in bytes
+};
+
+// One tensor of a launch.
+struct Job {
+  const char* data;  // the first unit
+  unsigned long long units;
+  unsigned long long repeats;  // what each count is multiplied by
+  unsigned units_per_block;
+  unsigned first_block;
+  Format format;
+  Walk walk;
+  unsigned char head, tail;       // dense: the values just before and after the aligned packs
+  unsigned char first_dim, dims;  // strided: its part of Batch::dims, innermost first
+};
+
+// Passed by value, so that a launch needs no allocation and no copy of its own.
+template <int kJobCapacity, int kDimCapacity>
+struct Batch {
+  static constexpr int kJobs = kJobCapacity;
+  static constexpr int kDims = kDimCapacity;
+
+  Tally* slots;  // one for each job
+  int size;
+  Job jobs[kJobs];
+  Dim dims[kDims];
+};
+
+// A launch costs more as its parameters grow, and most launches carry one op's outputs.
+using SmallBatch = Batch<4, 8>;
+using LargeBatch = Batch<72, 64>;
+static_assert(sizeof(LargeBatch) <= 4096, "the limit on a kernel's parameters");
 
 }  // namespace anomaly::scan

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstring>
 #include <type_traits>
+#include <utility>
 
 #include "scan/layout.h"
 
@@ -191,6 +192,7 @@ ANOMALY_PORTABLE Tally tally_of(int64_t count, int64_t repeats, ParallelFor para
   } else {
     scan(0, count, counts);
   }
+  if (counts.non_finite == 0) return {0, 0, 0, value_of<E>(counts.largest)};
   return {counts.nan() * repeats, counts.positive_inf * repeats, counts.negative_inf * repeats,
           value_of<E>(counts.largest)};
 }

@@ -32,10 +32,17 @@ struct Vectors {
     return plain;
   }
 
+  // Halves are built lane by lane: taking a vector's address would keep it out of registers.
+  template <size_t... kLane>
+  static ANOMALY_PORTABLE Bits max_of_halves(Vector vector, std::index_sequence<kLane...>) {
+    using Half = typename Halves::Vector;
+    return Halves::max_lane(
+        Halves::max(Half{vector[kLane]...}, Half{vector[kLanes / 2 + kLane]...}));
+  }
+
   static ANOMALY_PORTABLE Bits max_lane(Vector vector) {
     if constexpr (kBytes > 16) {
-      const char* bytes = reinterpret_cast<const char*>(&vector);
-      return Halves::max_lane(Halves::max(Halves::load(bytes), Halves::load(bytes + kBytes / 2)));
+      return max_of_halves(vector, std::make_index_sequence<kLanes / 2>{});
     } else {
       Lane<E> top = 0;
       for (int lane = 0; lane < kLanes; ++lane) top = vector[lane] > top ? vector[lane] : top;

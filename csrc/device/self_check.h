@@ -1,0 +1,13 @@
+// Tries a scan on tensors with planted values, before it is trusted with the user's.
+#pragma once
+
+#include "device/slots.h"
+
+namespace anomaly::device {
+
+using ScanAndRead = std::function<std::vector<Reading>(c10::ArrayRef<at::Tensor>)>;
+
+// Throws unless every reading is what plain torch finds. It draws no random numbers.
+void self_check(c10::Device device, const ScanAndRead& scan_and_read);
+
+}  // namespace anomaly::device

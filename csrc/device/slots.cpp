@@ -1,0 +1,178 @@
+#include "device/slots.h"
+
+#include <c10/core/DeviceGuard.h>
+#include <c10/core/Event.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+#include <algorithm>
+#include <atomic>
+#include <optional>
+
+#include "device/aten_slots.h"
+#include "device/kernel_slots.h"
+
+namespace anomaly::device {
+namespace {
+
+constexpr size_t kSlotCapacity = 16384;
+
+std::atomic<uint64_t> read_count{0};
+
+// Never destroyed: its functions may hold Python objects, and Python ends first.
+struct LazyConfig {
+  std::function<Config()> load;
+  std::optional<Config> loaded;
+}& lazy_config = *new LazyConfig;
+
+const Config& config() {
+  if (!lazy_config.loaded) lazy_config.loaded = lazy_config.load ? lazy_config.load() : Config{};
+  return *lazy_config.loaded;
+}
+
+}  // namespace
+
+// Chooses between the kernel and ATen, and orders the streams. The kernel is given up for good at
+// its first failure, so the slots it has filled always come before ATen's.
+class Slots::State {
+ public:
+  explicit State(c10::Device device) : device_(device) {}
+
+  bool capturing() {
+    if (!device_.is_cuda()) return false;
+    bool capturing = false;
+    if (try_kernel([&] { capturing = kernel_->capturing(); })) return capturing;
+    const c10::DeviceGuard on_device(device_);
+    return config().is_capturing && config().is_capturing();
+  }
+
+  size_t size() const { return kernel_size() + aten_size(); }
+
+  void scan(c10::ArrayRef<at::Tensor> tensors, bool measure) {
+    TORCH_CHECK(size() + tensors.size() <= kSlotCapacity, "anomaly: no room for more scans");
+    note_current_stream();
+    if (load_kernel() && try_kernel([&] { kernel_->scan(tensors); })) return;
+    if (!aten_) aten_.emplace(device_, kSlotCapacity);
+    aten_->scan(tensors, measure);
+  }
+
+  std::vector<Reading> read() {
+    std::vector<Reading> readings;
+    if (size() == 0) return readings;
+    readings.reserve(size());
+    join_streams();
+    ++read_count;
+    if (kernel_size() > 0) kernel_->read(readings);
+    if (aten_size() > 0) aten_->read(readings);
+    return readings;
+  }
+
+  const char* method() {
+    if (!capturing()) load_kernel();
+    return stage_ == Stage::Aten ? "aten" : "cuda";
+  }
+
+ private:
+  enum class Stage { New, DriverFound, KernelLoaded, Aten };
+
+  size_t kernel_size() const { return kernel_ ? kernel_->size() : 0; }
+  size_t aten_size() const { return aten_ ? aten_->size() : 0; }
+
+  // Runs `step`, unless the kernel is out of use. False means that ATen must do the job.
+  template <class Step>
+  bool try_kernel(const Step& step) {
+    if (stage_ == Stage::Aten) return false;
+    try {
+      if (stage_ == Stage::New) find_driver();
+      if (stage_ == Stage::Aten) return false;
+      step();
+      return true;
+    } catch (const std::exception& error) {
+      stage_ = Stage::Aten;
+      warn_of_fallback(error);
+      return false;
+    }
+  }
+
+  void find_driver() {
+    stage_ = Stage::Aten;
+    if (!device_.is_cuda() || config().force_aten || config().nvrtc_path.empty()) return;
+    kernel_.emplace(device_, config());
+    stage_ = Stage::DriverFound;
+  }
+
+  bool load_kernel() {
+    return try_kernel([this] {
+      if (stage_ == Stage::KernelLoaded) return;
+      kernel_->load(config(), kSlotCapacity);
+      stage_ = Stage::KernelLoaded;
+    });
+  }
+
+  void warn_of_fallback(const std::exception& error) const {
+    if (!config().warn) return;
+    config().warn(c10::str("anomaly cannot use its CUDA kernel on ", device_,
+                           ", so it checks with torch's own ops, which are slower and give no "
+                           "counts. See docs/gpus.md. The reason: ",
+                           error.what()));
+  }
+
+  c10::Stream current_stream() const {
+    return c10::impl::VirtualGuardImpl(device_.type()).getStream(device_);
+  }
+
+  void note_current_stream() {
+    if (device_.is_cpu()) return;
+    const c10::Stream stream = current_stream();
+    if (std::count(streams_.begin(), streams_.end(), stream) == 0) streams_.push_back(stream);
+  }
+
+  // Has the current stream wait for the others on the device, so that the host waits only for it.
+  void join_streams() {
+    for (const c10::Stream& stream : streams_) {
+      if (stream == current_stream()) continue;
+      c10::Event scanned(device_.type());
+      scanned.record(stream);
+      scanned.block(current_stream());
+    }
+    streams_.clear();
+  }
+
+  c10::Device device_;
+  Stage stage_ = Stage::New;
+  std::optional<KernelSlots> kernel_;
+  std::optional<AtenSlots> aten_;
+  std::vector<c10::Stream> streams_;  // those with scans not yet read
+};
+
+void configure(std::function<Config()> load) {
+  lazy_config = {std::move(load), std::nullopt};
+}
+
+uint64_t host_reads() {
+  return read_count;
+}
+
+Slots::Slots(c10::Device device) : state_(std::make_unique<State>(device)) {}
+Slots::Slots(Slots&&) noexcept = default;
+Slots::~Slots() = default;
+
+bool Slots::capturing() {
+  return state_->capturing();
+}
+size_t Slots::size() const {
+  return state_->size();
+}
+size_t Slots::room() const {
+  return kSlotCapacity - size();
+}
+void Slots::scan(c10::ArrayRef<at::Tensor> tensors, bool measure) {
+  state_->scan(tensors, measure);
+}
+std::vector<Reading> Slots::read() {
+  return state_->read();
+}
+const char* Slots::method() {
+  return state_->method();
+}
+
+}  // namespace anomaly::device
