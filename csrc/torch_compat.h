@@ -1,0 +1,82 @@
+// Every private part of torch's C++ that we use, and all that differs between its releases.
+// Include this before any other torch header. tests/core/test_torch_assumptions.py pins the behaviour.
+#pragma once
+
+#define AT_PER_OPERATOR_HEADERS  // keeps ATen/Functions.h, and seconds of compile time, out
+
+#include <ATen/SequenceNumber.h>
+#include <ATen/core/Tensor.h>
+#include <ATen/record_function.h>
+#include <c10/util/ThreadLocalDebugInfo.h>
+#include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
+#include <torch/csrc/autograd/variable.h>
+
+#include <memory>
+#include <string_view>
+#include <type_traits>
+
+namespace anomaly::compat {
+
+using torch::autograd::Node;
+
+// std::shared_ptr up to torch 2.11, c10::intrusive_ptr from 2.13.
+using NodePtr = decltype(torch::autograd::Edge::function);
+
+class WeakNode {
+ public:
+  WeakNode() = default;
+  explicit WeakNode(Node& node) : weak_(node.getptr()) {}
+  NodePtr lock() const { return weak_ ? weak_->lock() : NodePtr(); }
+
+ private:
+  using Weak = std::conditional_t<std::is_same_v<NodePtr, std::shared_ptr<Node>>,
+                                  std::weak_ptr<Node>, c10::weak_intrusive_ptr<Node>>;
+  std::optional<Weak> weak_;
+};
+
+// Unlike Tensor::grad_fn(), this cannot throw, take a lock or replay a view.
+inline Node* node_of(const at::Tensor& tensor) {
+  auto* meta = static_cast<torch::autograd::AutogradMeta*>(
+      tensor.unsafeGetTensorImpl()->autograd_meta());
+  return meta ? meta->grad_fn_.get() : nullptr;
+}
+
+// The forward-mode gradient, or null.
+inline const at::Tensor* tangent_of(const at::Tensor& tensor) {
+  auto* meta = static_cast<torch::autograd::AutogradMeta*>(
+      tensor.unsafeGetTensorImpl()->autograd_meta());
+  if (!meta || !meta->fw_grad_ || meta->fw_grad_->empty()) return nullptr;
+  const at::Tensor& tangent = meta->fw_grad_->value(0);
+  return tangent.defined() ? &tangent : nullptr;
+}
+
+// The leaf whose gradient this node stores, or null.
+inline const at::Tensor* leaf_of(Node& node) {
+  if (node.sequence_nr() != UINT64_MAX) return nullptr;
+  auto* accumulator = dynamic_cast<torch::autograd::AccumulateGrad*>(&node);
+  return accumulator ? &accumulator->variable : nullptr;
+}
+
+// The engine wraps each node, with its hooks and the summing of its results, in a record.
+inline bool is_engine_record(const char* name) {
+  constexpr std::string_view prefix = "autograd::engine::evaluate_function";
+  return name[0] == 'a' && name[1] == 'u' && std::strncmp(name, prefix.data(), prefix.size()) == 0;
+}
+
+inline bool is_optimizer_step_record(const char* name) {
+  return std::string_view(name).rfind("Optimizer.step#", 0) == 0;
+}
+
+// A key for state that the engine carries to its device threads and into nested passes.
+template <typename Kind = c10::DebugInfoKind>
+Kind pass_key() {
+  if constexpr (std::is_enum_v<Kind>) {
+    return static_cast<Kind>(0xA7);
+  } else {
+    static constexpr std::string_view name = "ANOMALY_PASS";
+    return Kind(&name);
+  }
+}
+
+}  // namespace anomaly::compat

@@ -1,0 +1,26 @@
+// The one rule, for every device, that says where each kind of non-finite value in an event's
+// outputs came from. Trails are handed forward, so no history has to be kept or searched.
+#pragma once
+
+#include "trace/event.h"
+#include "trace/memory.h"
+
+namespace anomaly::trace {
+
+// A path keeps its first ops, and later ones only where the kind changes. The rest are counted.
+constexpr uint16_t kPathHead = 24;
+constexpr uint16_t kPathLimit = 48;
+
+struct Blamed {
+  ValuePtr accident;  // the first output that raise_on="any" objects to
+  Values spoiled;     // outputs that are harm if they turn out to be a module's buffer
+};
+
+// The scans of all the event's values are known, and its inputs have been blamed. `live` says that
+// the op has only just ended, so that its tensors can still be looked at.
+Blamed blame(const Event& event, const Memory& memory, bool live);
+
+// Of a value's trails, the one to report; null if `kinds` has none of its kinds.
+const Trail* worst_trail(const Value& value, Kinds kinds, Kind* kind);
+
+}  // namespace anomaly::trace

@@ -1,0 +1,67 @@
+// From any tensor to the plain ones that hold its values: strided, with memory of their own.
+#pragma once
+
+#include "torch_compat.h"
+
+#include <map>
+#include <string>
+
+#include "device/views.h"
+
+namespace anomaly::trace {
+
+using Tensors = c10::SmallVector<at::Tensor, 4>;
+
+namespace keys {
+using c10::DispatchKey;
+// An op on one of these calls ops on what is inside, and those are the ones to trace.
+constexpr c10::DispatchKeySet kWrappers({DispatchKey::Python, DispatchKey::Functionalize,
+                                         DispatchKey::FuncTorchGradWrapper,
+                                         DispatchKey::FuncTorchBatched, DispatchKey::Batched});
+constexpr c10::DispatchKeySet kNotPlain =
+    kWrappers | c10::DispatchKeySet({DispatchKey::Sparse, DispatchKey::SparseCsr,
+                                     DispatchKey::NestedTensor, DispatchKey::Quantized,
+                                     DispatchKey::ZeroTensor});
+}  // namespace keys
+
+inline bool is_wrapper(const at::Tensor& tensor) {
+  return tensor.key_set().has_any(keys::kWrappers);
+}
+
+// The bytes of its storage that a tensor lies within.
+struct Extent {
+  int64_t begin = 0, end = 0;
+  bool dense = false;  // and it covers them all
+
+  bool overlaps(const Extent& other) const { return begin < other.end && other.begin < end; }
+  bool covers(const Extent& other) const { return dense && begin <= other.begin && other.end <= end; }
+};
+
+// For a plain tensor.
+Extent extent_of(const at::Tensor& plain);
+
+inline c10::StorageImpl* storage_of(const at::Tensor& plain) {
+  return plain.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
+}
+
+bool is_plain(const at::Tensor& tensor);
+
+// Whether a plain tensor has values that could be NaN or Inf.
+inline bool is_scannable(const at::Tensor& plain) {
+  return device::format_of(plain.scalar_type()) && plain.numel() > 0;
+}
+
+// Appends the plain tensors of `tensor`, and counts it if it has values that cannot be reached.
+// May take the GIL.
+void append_plain(const at::Tensor& tensor, Tensors& plains);
+
+// The same, keeping only the scannable ones.
+Tensors scannable_parts(const at::Tensor& tensor);
+
+// How many tensors could not be checked, by their kind.
+void count_unchecked(const char* kind);
+std::map<std::string, uint64_t> unchecked_counts();
+void reset_unchecked_counts();
+void abandon_unchecked_counts();
+
+}  // namespace anomaly::trace

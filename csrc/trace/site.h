@@ -1,0 +1,40 @@
+// Where something happened. A site holds no tensor and no text of its own.
+#pragma once
+
+#include "torch_compat.h"
+#include "trace/stack.h"
+
+#include <string_view>
+
+namespace anomaly::trace {
+
+enum class Actor : uint8_t {
+  Op,
+  Node,        // a backward function; `stack` is that of the forward call that created it
+  Sum,         // the engine, adding up gradients
+  Function,    // the forward of a custom Function, by means that we cannot see
+  Step,        // an optimizer step, taken as a whole
+  Region,      // compiled code
+  Literal,     // torch.tensor([...])
+  Allocation,  // torch.empty
+  Collective,
+  Capture,  // a CUDA graph
+};
+
+struct Site;
+using SitePtr = std::shared_ptr<const Site>;
+
+struct Site {
+  const char* name = "";  // interned
+  Actor actor = Actor::Op;
+  StackPtr stack;
+  SitePtr within;  // the backward function that was running: for a node, when it was created
+  StackPtr scale_call;  // set in a pass that a GradScaler scaled
+  compat::WeakNode node;
+};
+
+// The same text, valid for ever.
+const char* intern(std::string_view text);
+void abandon_names();
+
+}  // namespace anomaly::trace
