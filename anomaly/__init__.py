@@ -1,0 +1,52 @@
+"""Names the line where a NaN or Inf began in a PyTorch program, and says why.
+
+Importing this package imports no torch and builds nothing.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from ._errors import AnomalyError as AnomalyError
+from ._errors import AnomalyWarning as AnomalyWarning
+from ._report.data import Report as Report
+
+if TYPE_CHECKING:
+    from ._explain import explain as explain
+    from ._graph import graph as graph
+    from ._guard import Guard as Guard
+    from ._guard import is_replaying as is_replaying
+    from ._guard import replay as replay
+    from ._ignore import ignore as ignore
+    from ._metadata import metadata as metadata
+    from ._mode import detect_anomaly as detect_anomaly
+    from ._mode import is_anomaly_enabled as is_anomaly_enabled
+    from ._mode import set_detect_anomaly as set_detect_anomaly
+
+_HOMES = {
+    "Guard": "._guard",
+    "detect_anomaly": "._mode",
+    "explain": "._explain",
+    "graph": "._graph",
+    "ignore": "._ignore",
+    "is_anomaly_enabled": "._mode",
+    "is_replaying": "._guard",
+    "metadata": "._metadata",
+    "replay": "._guard",
+    "set_detect_anomaly": "._mode",
+}
+_SUBPACKAGES = ("callbacks", "integrations")
+
+__all__ = ["AnomalyError", "AnomalyWarning", "Report", *_HOMES]  # noqa: PLE0604
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBPACKAGES:
+        return import_module(f".{name}", __name__)
+    if name not in _HOMES:
+        raise AttributeError(f"module 'anomaly' has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(_HOMES[name], __name__), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted([*__all__, *_SUBPACKAGES])

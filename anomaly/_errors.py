@@ -1,0 +1,26 @@
+"""The error and the warning that carry a report."""
+
+from typing import Any
+
+from ._report.data import Report
+
+
+class AnomalyError(RuntimeError):
+    """A NaN or Inf was found. `report` says where it began."""
+
+    __module__ = "anomaly"
+
+    def __init__(self, report: Report | str) -> None:
+        # Torch's DataLoader and Ray rebuild an error from its text, and then it has no report.
+        super().__init__(str(report))
+        if isinstance(report, Report):
+            self.report = report
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self.args, vars(self)
+
+
+class AnomalyWarning(RuntimeWarning):
+    """What on_anomaly="warn" and "skip" give, and how anomaly tells of its own trouble."""
+
+    __module__ = "anomaly"

@@ -1,0 +1,1 @@
+"""A report as plain data, and the ways to show it. Nothing here imports torch."""

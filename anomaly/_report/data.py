@@ -1,0 +1,169 @@
+"""What a report holds. Its JSON form has the same fields, and is described in docs/formats.md.
+
+Stored reports must open in every later release: a new field needs a default, and any other change
+needs a new FORMAT and a migration.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, Self
+
+from . import codec
+
+FORMAT = 1
+
+Kind = Literal["NaN", "+Inf", "-Inf"]
+Phase = Literal["forward", "backward", "optimizer", "input", "unknown"]
+Victim = Literal[
+    "loss",
+    "gradient",  # of a leaf
+    "result",  # of autograd.grad
+    "parameter",
+    "buffer",
+    "output",  # of the outermost module, at inference
+    "function",  # a backward function returned NaN that did no harm
+    "op",  # raise_on="any"
+    "exception",  # an op refused the value
+    "tensor",  # explain(tensor)
+]
+
+
+@dataclass(frozen=True)
+class Frame:
+    file: str
+    line: int
+    function: str
+    source: str = ""  # the line's text, so that a stored report reads the same elsewhere
+    library: bool = False  # in torch, a trainer or the standard library: folded away when shown
+
+
+Frames = tuple[Frame, ...]  # outermost first
+
+
+def user_frame(frames: Frames) -> Frame | None:
+    """The line to fix: the last of the user's frames, or failing that the last of all."""
+    return next((f for f in reversed(frames) if not f.library), frames[-1] if frames else None)
+
+
+@dataclass(frozen=True)
+class TensorFacts:
+    dtype: str
+    shape: tuple[int, ...]
+    device: str = "cpu"
+    counts: dict[Kind, int | None] = field(default_factory=dict)  # None: some, but not counted
+    index: tuple[int, ...] | None = None  # of the first bad element, if the tensor was still there
+    largest: float | None = None  # finite magnitude
+
+
+@dataclass(frozen=True)
+class Input:
+    """An argument of the origin's op, or something that its backward function saved."""
+
+    name: str
+    value: float | None = None  # a number, or the element at the origin's first bad index
+    tensor: TensorFacts | None = None
+
+
+@dataclass(frozen=True)
+class Origin:
+    phase: Phase
+    op: str = ""
+    module: str | None = None  # "" is the outermost module itself
+    frames: Frames = ()
+    kind: Kind | None = None
+    tensor: TensorFacts | None = None  # what the op made; in the phase "input", what it was given
+    inputs: tuple[Input, ...] = ()
+    name: str | None = None  # of the parameter or buffer that `tensor` is
+    grad_calls: tuple[Frames, ...] = ()  # double backward: the calls that created the function
+    excerpt: tuple[tuple[int, str], ...] = ()  # numbered source lines around the line to fix
+
+
+@dataclass(frozen=True)
+class Hop:
+    """An op that the value passed through."""
+
+    kind: Kind
+    op: str
+    frame: Frame | None = None
+    module: str | None = None
+    given: tuple[Kind, ...] = ()  # what its inputs held
+    skipped: int = 0  # ops left out before this one, by the ledger's limit on a path
+
+
+@dataclass(frozen=True)
+class Harm:
+    victim: Victim
+    kind: Kind
+    name: str | None = None  # of the parameter, buffer, backward function or exception
+    frames: Frames = ()
+    tensor: TensorFacts | None = None
+    skipped: int = 0  # ops left out between the path's last hop and here
+
+
+@dataclass(frozen=True)
+class Cause:
+    id: str  # its anchor in docs/causes.md
+    text: str
+    fix: str
+
+
+@dataclass(frozen=True)
+class History:
+    """The steps that led up to a guarded one, oldest first."""
+
+    steps: tuple[int, ...]
+    loss: tuple[float, ...]
+    gradients: dict[str, tuple[float, ...]]  # largest magnitudes, for the parameters that matter
+    trend: Literal["sudden", "growing", "unknown"] = "unknown"
+    first_to_grow: str | None = None
+
+
+@dataclass(frozen=True)
+class ModuleNode:
+    name: str  # as in named_modules()
+    type: str
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """Where a NaN or Inf began, why, and what it did. `str(report)` is for people."""
+
+    origin: Origin
+    harm: Harm
+    step: int | None = None
+    rank: int | None = None
+    path: tuple[Hop, ...] = ()  # after the origin
+    cause: Cause | None = None
+    notes: tuple[str, ...] = ()  # whole sentences
+    unchecked: dict[str, int] = field(default_factory=dict)  # tensors that no scan could read
+    modules: tuple[ModuleNode, ...] = ()  # the origin's module, its ancestors and their children
+    history: History | None = None
+    micro_batch: int | None = None
+    sample: int | None = None  # the one guilty sample of the batch
+    action: Literal["raise", "warn", "skip"] | None = None
+    occurrences: int = 1  # of this fault so far
+    bundle: str | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        """Strict JSON data, in which non-finite numbers are "NaN", "+Inf" and "-Inf"."""
+        return {"format": FORMAT, **codec.encode(self)}
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any]) -> Self:
+        """Reads what `to_dict` gave in this or any earlier release. Raises ValueError."""
+        version = data.get("format") if isinstance(data, dict) else None
+        if type(version) is not int or version < 1:
+            raise ValueError('this is not an anomaly report: it has no "format" number')
+        if version > FORMAT:
+            raise ValueError(
+                f"this report has format {version}, and this release of anomaly reads up to "
+                f"{FORMAT}. Upgrade torch-anomaly."
+            )
+        return codec.decode(cls, data, "report")
+
+    def __str__(self) -> str:
+        from .text import render
+
+        return render(self)
+
+    def __repr__(self) -> str:
+        return f"<Report: {str(self).splitlines()[0]}>"
