@@ -1,0 +1,218 @@
+"""The sentences of a report, shared by its text and its page. Nothing here is escaped yet."""
+
+import math
+import unicodedata
+from dataclasses import dataclass
+from pathlib import Path, PurePath
+
+from .data import Frame, Frames, Harm, History, Input, Origin, Report, TensorFacts, user_frame
+
+_MAX_CALLERS = 3
+_VICTIMS = {  # without a name, and with one
+    "loss": ("the loss", "the loss"),
+    "gradient": ("a gradient", "the gradient of {}"),
+    "result": ("a result of autograd.grad", "a result of autograd.grad"),
+    "parameter": ("a parameter", "the parameter {}"),
+    "buffer": ("a buffer", "the buffer {}"),
+    "output": ("the model's output", "the model's output"),
+    "function": ("the output of a backward function", "the output of {}"),
+    "op": ("the output of an op", "the output of {}"),
+    "exception": ("the call that raised", "the call that raised {}"),
+    "tensor": ("the tensor", "the tensor"),
+}
+_NO_HARM = (
+    "This NaN did no harm: it was masked before it reached a gradient. "
+    'To let such values pass, use raise_on="harm".'
+)
+
+
+@dataclass(frozen=True)
+class Remark:
+    label: str
+    text: str
+
+
+def printable(text: str) -> str:
+    """Spells out whatever could move a cursor, reorder a line or fail to encode."""
+    if text.isprintable():
+        return text
+    return "".join(
+        char if char.isprintable() or unicodedata.category(char) == "Zs" else ascii(char)[1:-1]
+        for char in text.replace("\t", "    ")
+    )
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def number(value: float) -> str:
+    if math.isnan(value):
+        return "NaN"
+    if math.isinf(value):
+        return "+Inf" if value > 0 else "-Inf"
+    if value == int(value) and abs(value) < 1e6:
+        return str(int(value))
+    short = f"{value:.4g}"
+    # A cosine of 1.0000001 is the whole story, and must not be rounded to a harmless 1.
+    return f"{value:.8g}" if short in ("1", "-1") else short
+
+
+def location(frame: Frame) -> str:
+    """file:line, relative to the working directory if it is inside, as editors can follow it."""
+    path = PurePath(frame.file)
+    try:
+        return f"{path.relative_to(Path.cwd())}:{frame.line}"
+    except (ValueError, OSError):
+        return f"{frame.file}:{frame.line}"
+
+
+def place(frame: Frame) -> str:
+    return f"{location(frame)} in {frame.function}"
+
+
+def victim(harm: Harm) -> str:
+    unnamed, named = _VICTIMS[harm.victim]
+    return named.format(harm.name) if harm.name else unnamed
+
+
+def what_happened(report: Report) -> str:
+    harm = report.harm
+    if harm.victim == "exception":
+        subject = f"{harm.kind} led to {harm.name or 'an exception'}"
+    else:
+        subject = f"{harm.kind} in {victim(harm)}"
+    step = "" if report.step is None else f" at step {report.step}"
+    return f"{subject}{step}{', which did no harm' if harm.victim == 'function' else ''}."
+
+
+def where_it_began(report: Report) -> str:
+    """A sentence without its last mark, which depends on what follows."""
+    origin = report.origin
+    kind = f" as {origin.kind}" if origin.kind not in (None, report.harm.kind) else ""
+    rank = "" if report.rank is None else f" on rank {report.rank}"
+    if origin.phase == "unknown":
+        return f"Where it began{rank} is unknown"
+    if origin.phase == "input":
+        inside = f", in {origin.name}" if origin.name else ""
+        read = ", and was first read here" if origin.frames else ""
+        return f"It came from outside{kind}{rank}{inside}{read}"
+    return f"It began{kind}{rank} in {_stage(origin)}"
+
+
+def _stage(origin: Origin) -> str:
+    if origin.phase == "optimizer":
+        clipping = any(frame.library and "clip_grad" in frame.function for frame in origin.frames)
+        return "gradient clipping" if clipping else "the optimizer step"
+    if origin.phase == "backward" and origin.frames:
+        return "the backward pass, from this line"
+    return f"the {origin.phase} pass"
+
+
+def callers(frames: Frames) -> list[str]:
+    """The user's calls that led to the line to fix, innermost first, without repeats."""
+    calls = list(dict.fromkeys(place(frame) for frame in reversed(frames) if not frame.library))[1:]
+    if len(calls) <= _MAX_CALLERS + 1:
+        return calls
+    return [*calls[: _MAX_CALLERS - 1], f"... {len(calls) - _MAX_CALLERS} more", calls[-1]]
+
+
+def operation(origin: Origin) -> str:
+    """The op, and the library function that ran it, since the user's line does not show the op."""
+    for frame in reversed(origin.frames):
+        if not frame.library:
+            break
+        name = frame.function.rpartition(".")[2]
+        if origin.op and "<" not in frame.function and not name.startswith(("_", "wrap")):
+            return f"{origin.op} in {frame.function}"
+    return origin.op
+
+
+def tensor_type(tensor: TensorFacts) -> str:
+    device = "" if tensor.device == "cpu" else f" on {tensor.device}"
+    return f"{tensor.dtype}{list(tensor.shape)}{device}"
+
+
+def bad_elements(tensor: TensorFacts) -> str:
+    held = " and ".join(
+        kind if count is None or not tensor.shape else f"{count:,} {kind}"
+        for kind, count in tensor.counts.items()
+    )
+    if not held or not tensor.index:
+        return held
+    alone = list(tensor.counts.values()) == [1]
+    return f"{held}{' at' if alone else ', the first at'} {list(tensor.index)}"
+
+
+def input_name(operand: Input) -> str:
+    # Schemas say "self" where torch's documentation says "input".
+    return "input" if operand.name == "self" else operand.name
+
+
+def input_values(origin: Origin) -> str:
+    return ", ".join(
+        f"{input_name(operand)} = {number(operand.value)}"
+        for operand in origin.inputs
+        if operand.value is not None
+    )
+
+
+def contents(tensor: TensorFacts) -> str:
+    largest = "" if tensor.largest is None else f"largest magnitude {number(tensor.largest)}"
+    held = bad_elements(tensor)
+    return ", ".join(filter(None, [largest, held and f"holds {held}"]))
+
+
+def remarks(report: Report) -> list[Remark]:
+    """All that follows the path, in the order in which it is shown."""
+    pairs = [
+        ("Batch", _batch(report)),
+        ("Before", _lead_up(report.history) if report.history else ""),
+        *(("Note", note) for note in _notes(report)),
+        ("Bundle", report.bundle or ""),
+    ]
+    return [Remark(label, text) for label, text in pairs if text]
+
+
+def _batch(report: Report) -> str:
+    micro_batch = "" if report.micro_batch is None else f"micro-batch {report.micro_batch}"
+    if report.sample is None:
+        return micro_batch and f"It happened in {micro_batch}."
+    return f"Sample {report.sample} of {micro_batch or 'the batch'} is at fault."
+
+
+def _lead_up(history: History) -> str:
+    first = f", first in {history.first_to_grow}" if history.first_to_grow else ""
+    sentences = {
+        "growing": [f"Gradients had been growing{first}."],
+        "sudden": ["Gradients had not been growing: this came suddenly."],
+        "unknown": [],
+    }[history.trend]
+    known = [
+        pair for pair in zip(history.steps, history.loss, strict=False) if math.isfinite(pair[1])
+    ]
+    if len(known) > 1:
+        (start, was), (end, became) = known[0], known[-1]
+        sentences.append(
+            f"The loss went from {number(was)} at step {start} to {number(became)} at step {end}."
+        )
+    return " ".join(sentences)
+
+
+def _notes(report: Report) -> list[str]:
+    notes = list(report.notes)
+    if report.harm.victim == "function":
+        notes.append(_NO_HARM)
+    if report.harm.skipped or any(hop.skipped for hop in report.path):
+        notes.append("The path was longer than the ledger keeps, so some of its ops are not named.")
+    if report.unchecked:
+        kinds = ", ".join(f"{count:,} {kind}" for kind, count in report.unchecked.items())
+        notes.append(f"{plural(sum(report.unchecked.values()), 'tensor')} went unchecked: {kinds}.")
+    outcome = ["The step was skipped."] if report.action == "skip" else []
+    if report.occurrences > 1:
+        outcome.append(f"This fault has occurred {report.occurrences:,} times.")
+    return [*notes, " ".join(outcome)]
+
+
+def grad_calls(origin: Origin) -> list[Frame]:
+    return [frame for frames in origin.grad_calls if (frame := user_frame(frames))]
