@@ -1,0 +1,103 @@
+"""Calls a list of callbacks, so that none of them can hide an anomaly or end a run."""
+
+import sys
+import warnings
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from .._errors import AnomalyWarning
+from .._report.data import Report
+from ._base import Callback, Run, listed_callables
+from ._rank import current_rank
+
+CallbackLike = Callback | Callable[[Report], object]
+
+
+def warn_of_trouble(text: str) -> None:
+    """Never raises, not even where warnings are errors."""
+    try:
+        warnings.warn(text, AnomalyWarning, stacklevel=2)
+    except AnomalyWarning:
+        print(f"AnomalyWarning: {text}", file=sys.stderr)
+
+
+class _Function(Callback):
+    def __init__(self, function: Callable[[Report], object]) -> None:
+        self.function = function
+
+    def on_report(self, report: Report) -> None:
+        self.function(report)
+
+
+class Dispatcher:
+    """Only the constructor raises. A callback that fails is named once, and is still called."""
+
+    def __init__(
+        self,
+        callbacks: Iterable[CallbackLike],
+        logdir: Path | None = None,
+        collective: bool = False,
+    ) -> None:
+        self._callbacks = [
+            callback if isinstance(callback, Callback) else _Function(callback)
+            for callback in listed_callables(callbacks, "callbacks")
+        ]
+        self._logdir = logdir
+        self._collective = collective
+        self._running = False
+        self._failed: set[tuple[int, str]] = set()
+
+    def start(self) -> None:
+        if not self._running:
+            self._running = True
+            self._call_all("on_start", Run(current_rank(), self._logdir, self._collective))
+
+    def report(self, report: Report) -> None:
+        for callback in self._callbacks:
+            try:
+                if (processed := _preprocess(callback, report)) is not None:
+                    callback.on_report(processed)
+            except Exception as error:
+                self._tell(callback, "on_report", error)
+
+    def step(self, step: int) -> None:
+        self._call_all("on_step", step)
+
+    def finish(self) -> None:
+        if self._running:
+            self._running = False
+            self._call_all("on_finish")
+
+    def _call_all(self, hook: str, *arguments: Any) -> None:
+        for callback in self._callbacks:
+            try:
+                getattr(callback, hook)(*arguments)
+            except Exception as error:
+                self._tell(callback, hook, error)
+
+    def _tell(self, callback: Callback, hook: str, error: Exception) -> None:
+        if (id(callback), hook) in self._failed:
+            return
+        self._failed.add((id(callback), hook))
+        if isinstance(callback, _Function):
+            name = getattr(callback.function, "__qualname__", type(callback.function).__name__)
+        else:
+            name = f"{type(callback).__name__}.{hook}"
+        warn_of_trouble(
+            f"The callback {name} failed, and the run goes on: {type(error).__name__}: {error}"
+        )
+
+
+def _preprocess(callback: Callback, report: Report) -> Report | None:
+    for preprocessor in callback.preprocessors:
+        result = preprocessor(report)
+        if result is None:
+            return None
+        if not isinstance(result, Report):
+            raise TypeError(
+                f"the preprocessor {preprocessor!r} gave a {type(result).__name__}. "
+                "It must give a Report, or None to drop it."
+            )
+        report = result
+    return report
