@@ -5,6 +5,8 @@ needs a new FORMAT and a migration.
 """
 
 from dataclasses import dataclass, field
+from os import PathLike
+from pathlib import Path
 from typing import Any, Literal, Self
 
 from . import codec
@@ -159,6 +161,17 @@ class Report:
                 f"{FORMAT}. Upgrade torch-anomaly."
             )
         return codec.decode(cls, data, "report")
+
+    def save_html(self, path: str | PathLike[str]) -> None:
+        """Writes the report as one page, which needs no other file and no network."""
+        from .html import page
+
+        Path(path).write_text(page([self]), encoding="utf-8")
+
+    def _repr_html_(self) -> str:
+        from .html import fragment
+
+        return fragment(self)
 
     def __str__(self) -> str:
         from .text import render

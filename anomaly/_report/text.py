@@ -25,15 +25,11 @@ class _Pen:
 
 def render(report: Report, colour: bool = False) -> str:
     pen = _Pen(colour)
-    origin = list(_origin(report.origin, pen))
-    began = wording.where_it_began(report)
-    if origin and report.origin.phase == "unknown":
-        began += ". It was first seen here"
-    headline = f"{pen(wording.what_happened(report), _ALARM)} {pen(began)}{':' if origin else '.'}"
+    headline = f"{pen(wording.what_happened(report), _ALARM)} {pen(wording.where_it_began(report))}"
     remarks = wording.remarks(report)
     width = max([_LABEL_WIDTH, *(len(remark.label) + 2 for remark in remarks)])
     sections = [
-        origin,
+        list(_origin(report.origin, pen)),
         list(_cause(report, pen, width)),
         list(_labelled("Path", list(_path(report, pen)), pen, width)),
         [
@@ -66,11 +62,7 @@ def _origin(origin: Origin, pen: _Pen) -> Iterator[str]:
 def _operation(origin: Origin, pen: _Pen) -> Iterator[str]:
     made, values = origin.tensor, wording.input_values(origin)
     found = [wording.bad_elements(made) if made else "", values and f"from {values}"]
-    parts = [
-        wording.operation(origin),
-        " ".join(filter(None, [origin.name, made and wording.tensor_type(made)])),
-        ", ".join(filter(None, found)),
-    ]
+    parts = [wording.operation(origin), wording.tensor_made(origin), ", ".join(filter(None, found))]
     if any(parts):
         yield pen("  ".join(filter(None, parts)))
     # An input whose element is given above needs no more words.

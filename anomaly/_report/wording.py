@@ -87,7 +87,15 @@ def what_happened(report: Report) -> str:
 
 
 def where_it_began(report: Report) -> str:
-    """A sentence without its last mark, which depends on what follows."""
+    """Ends in a colon if the origin's details follow."""
+    origin = report.origin
+    if not (origin.frames or origin.op or origin.module or origin.tensor):
+        return f"{_beginning(report)}."
+    seen = ". It was first seen here" if origin.phase == "unknown" else ""
+    return f"{_beginning(report)}{seen}:"
+
+
+def _beginning(report: Report) -> str:
     origin = report.origin
     kind = f" as {origin.kind}" if origin.kind not in (None, report.harm.kind) else ""
     rank = "" if report.rank is None else f" on rank {report.rank}"
@@ -142,6 +150,12 @@ def bad_elements(tensor: TensorFacts) -> str:
         return held
     alone = list(tensor.counts.values()) == [1]
     return f"{held}{' at' if alone else ', the first at'} {list(tensor.index)}"
+
+
+def tensor_made(origin: Origin) -> str:
+    return " ".join(
+        filter(None, [origin.name, tensor_type(origin.tensor) if origin.tensor else ""])
+    )
 
 
 def input_name(operand: Input) -> str:
