@@ -35,9 +35,8 @@ def page(reports: Sequence[Report]) -> str:
 def fragment(report: Report) -> str:
     """For a notebook. Its rules apply inside it only, and it takes on the notebook's theme."""
     outer = tag("div", _style(), _article(report))
-    outer.set(
-        "class", "tex2jax_ignore mathjax_ignore"
-    )  # or a pair of $ in a line becomes a formula
+    # Or a pair of $ in a line would be set as a formula.
+    outer.set("class", "tex2jax_ignore mathjax_ignore")
     return serialize(outer)
 
 
@@ -127,7 +126,7 @@ def _cause(report: Report) -> Element | None:
 def _path(report: Report) -> Element | None:
     cells = []
     for row in path.rows(report, _MAX_HOPS):
-        details = [tag("span.dim", f"  {row.where}"), f"  {row.why}"]
+        details: list[Child] = [tag("span.dim", f"  {row.where}"), f"  {row.why}"]
         cells.append(tag("span.kind.nan" if row.kind == "NaN" else "span.kind", row.kind))
         cells.append(tag("div.code", row.what, *details) if row.is_op else tag("div.dim", row.what))
     return tag("div", tag("h3", "Path"), tag("div.path", *cells)) if cells else None

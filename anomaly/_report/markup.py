@@ -31,4 +31,5 @@ def tag(name: str, /, *children: Child, **attributes: str | float) -> Element:
 
 def serialize(element: Element) -> str:
     """ASCII, which survives any pipe and any guess at its encoding."""
-    return tostring(element, encoding="us-ascii", method="html").decode()
+    markup = tostring(element, encoding="unicode", method="html")
+    return markup.encode("ascii", "xmlcharrefreplace").decode()

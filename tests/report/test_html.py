@@ -98,7 +98,8 @@ def test_a_plot_stays_inside_its_frame(losses):
 
 NOTEBOOK = """<!DOCTYPE html><title>notebook</title>
 <body style="color: rgb(230, 230, 230); background: #111; width: 500px">
-<div id="own"><h2>a</h2><h3>b</h3><p>c</p><details><summary>d</summary></details><svg><text/></svg></div>
+<div id="own"><h2>a</h2><h3>b</h3><p>c</p><details><summary>d</summary></details>
+<svg><text/></svg></div>
 <div id="cell"></div><pre id="result"></pre>
 <script>
 const styles = () => [document.body, ...own.querySelectorAll("*")].map(element => {
