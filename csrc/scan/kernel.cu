@@ -19,27 +19,34 @@ using Index = unsigned long long;
 constexpr int kWarpThreads = 32;
 constexpr int kBlockWarps = kBlockThreads / kWarpThreads;
 constexpr unsigned kWholeWarp = 0xffffffff;
+constexpr int kResidentBlocks = 4;  // for each multiprocessor: 64 KB of loads in flight
 
-// 32 bits count a block's share of up to 2^44 values.
-template <class E>
-using ThreadCounts = Counts<E, unsigned>;
-
-// What some threads have found, in terms that do not depend on the format.
+// What some threads have found. 32 bits count a block's share of up to 2^44 values.
 struct Findings {
   unsigned nan, positive_inf, negative_inf;
-  unsigned long long largest;  // the bits of a double
+  unsigned long long largest;  // a magnitude, in the format's own bits
+
+  __device__ __forceinline__ void add_finite(unsigned long long magnitude) {
+    largest = magnitude > largest ? magnitude : largest;
+  }
 
   __device__ __forceinline__ void add(const Findings& other) {
     nan += other.nan;
     positive_inf += other.positive_inf;
     negative_inf += other.negative_inf;
-    largest = other.largest > largest ? other.largest : largest;
+    add_finite(other.largest);
+  }
+
+  template <class E>
+  __device__ __forceinline__ void add(const Counts<E, unsigned>& counts) {
+    add({counts.nan(), counts.positive_inf, counts.negative_inf, counts.largest});
   }
 };
 
+// A null address is past the end. Zero stands in there, and changes no tally.
 template <class T>
 __device__ __forceinline__ T load(const char* address) {
-  return __ldg(reinterpret_cast<const T*>(address));
+  return address ? __ldg(reinterpret_cast<const T*>(address)) : T{};
 }
 
 template <class Bits>
@@ -53,41 +60,41 @@ __device__ __forceinline__ Bits value_in(const uint4& pack, int index) {
   }
 }
 
+// What one thread loads in one round. All its loads are issued before any is used.
+using Addresses = const char* [kLoadsInFlight];
+using Packs = uint4[kLoadsInFlight];
+
 template <class E>
-__device__ __forceinline__ void take(typename E::Bits value, ThreadCounts<E>& counts) {
-  counts.add(value);
+__device__ __forceinline__ void take_values(const Addresses& addresses, Findings& found) {
+  Counts<E, unsigned> counts;
+#pragma unroll
+  for (int i = 0; i < kLoadsInFlight; ++i) counts.add(load<typename E::Bits>(addresses[i]));
+  found.add(counts);
 }
 
-// As on the CPU, a clean pack costs one maximum, and only a bad one is counted.
+// As on the CPU, clean values cost one maximum, and only bad ones are counted.
 template <class E>
-__device__ __forceinline__ void take(const uint4& pack, ThreadCounts<E>& counts) {
+__device__ __forceinline__ void take_packs(Packs& packs, Findings& found) {
   using Bits = typename E::Bits;
   constexpr int kValues = kPackBytes / sizeof(Bits);
   Bits top = 0;
 #pragma unroll
-  for (int i = 0; i < kValues; ++i) {
-    const Bits magnitude = E::magnitude(value_in<Bits>(pack, i));
+  for (int i = 0; i < kLoadsInFlight * kValues; ++i) {
+    const Bits magnitude = E::magnitude(value_in<Bits>(packs[i / kValues], i % kValues));
     top = magnitude > top ? magnitude : top;
   }
-  if (top <= E::kLargestFinite) return counts.add_finite(top);
-#pragma unroll
-  for (int i = 0; i < kValues; ++i) counts.add(value_in<Bits>(pack, i));
-}
+  if (top <= E::kLargestFinite) return found.add_finite(top);
 
-// Takes this thread's share of a block's units. `locate` gives a unit's address.
-template <class Unit, class E, class Locate>
-__device__ __forceinline__ void take_units(unsigned count, Locate locate, ThreadCounts<E>& counts) {
-  for (unsigned first = threadIdx.x; first < count; first += kLoadsInFlight * kBlockThreads) {
-    // All loads are issued before any is used. Zero stands in past the end, and changes no tally.
-    Unit units[kLoadsInFlight];
+  Counts<E, unsigned> counts;
+#pragma unroll 1
+  for (int left = kLoadsInFlight; left > 0; --left) {
 #pragma unroll
-    for (int i = 0; i < kLoadsInFlight; ++i) {
-      const unsigned index = first + i * kBlockThreads;
-      units[i] = index < count ? load<Unit>(locate(index)) : Unit{};
-    }
+    for (int i = 0; i < kValues; ++i) counts.add(value_in<Bits>(packs[0], i));
+    // Registers cannot be indexed, so the next pack moves to the front.
 #pragma unroll
-    for (int i = 0; i < kLoadsInFlight; ++i) take(units[i], counts);
+    for (int i = 1; i < kLoadsInFlight; ++i) packs[i - 1] = packs[i];
   }
+  found.add(counts);
 }
 
 __device__ __forceinline__ Index offset_of(Index unit, const Dim* dims, int count) {
@@ -101,32 +108,53 @@ __device__ __forceinline__ Index offset_of(Index unit, const Dim* dims, int coun
   return offset + unit * dims[count - 1].stride;
 }
 
-template <class E>
+// The nth of the values that lie before and after a dense job's packs.
+__device__ __forceinline__ const char* address_of_edge(const Job& job, unsigned n) {
+  const unsigned width = width_of(job.format);
+  if (n < job.head) return job.data - (n + 1) * width;
+  return job.data + job.units * kPackBytes + (n - job.head) * width;
+}
+
+// This thread's share of its block's units. Users wait for this file to compile, so finding the
+// units is written once, and only taking them is repeated for each format.
 __device__ __forceinline__ Findings scan_share(const Job& job, const Dim* dims) {
-  using Bits = typename E::Bits;
   const Index begin = Index(blockIdx.x - job.first_block) * job.units_per_block;
   const Index left = job.units - begin;
   const unsigned count = left < job.units_per_block ? unsigned(left) : job.units_per_block;
-  const auto dense = [&](unsigned unit) { return job.data + (begin + unit) * kPackBytes; };
-  const auto strided = [&](unsigned unit) {
-    return job.data + offset_of(begin + unit, dims, job.dims);
-  };
 
-  ThreadCounts<E> counts;
-  if (job.walk == Walk::StridedValues) {
-    take_units<Bits>(count, strided, counts);
-  } else if (job.walk == Walk::StridedPacks) {
-    take_units<uint4>(count, strided, counts);
-  } else {
-    take_units<uint4>(count, dense, counts);
-    if (begin == 0 && threadIdx.x < job.head) {
-      counts.add(load<Bits>(job.data - (threadIdx.x + 1) * sizeof(Bits)));
+  Findings found{};
+  bool edge_left = begin == 0 && threadIdx.x < unsigned(job.head + job.tail);
+  for (unsigned first = threadIdx.x; first < count || edge_left;
+       first += kLoadsInFlight * kBlockThreads) {
+    Addresses addresses{};
+    if (first >= count) {
+      addresses[0] = address_of_edge(job, threadIdx.x);
+      edge_left = false;
+    } else if (job.walk == Walk::Dense) {
+#pragma unroll
+      for (int i = 0; i < kLoadsInFlight; ++i) {
+        const unsigned unit = first + i * kBlockThreads;
+        if (unit < count) addresses[i] = job.data + (begin + unit) * kPackBytes;
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < kLoadsInFlight; ++i) {
+        const unsigned unit = first + i * kBlockThreads;
+        if (unit < count) addresses[i] = job.data + offset_of(begin + unit, dims, job.dims);
+      }
     }
-    if (begin == 0 && threadIdx.x < job.tail) {
-      counts.add(load<Bits>(job.data + job.units * kPackBytes + threadIdx.x * sizeof(Bits)));
+
+    if (first >= count || job.walk == Walk::StridedValues) {
+      with_encoding(job.format,
+                    [&](auto format) { take_values<decltype(format)>(addresses, found); });
+    } else {
+      Packs packs;
+#pragma unroll
+      for (int i = 0; i < kLoadsInFlight; ++i) packs[i] = load<uint4>(addresses[i]);
+      with_encoding(job.format, [&](auto format) { take_packs<decltype(format)>(packs, found); });
     }
   }
-  return {counts.nan(), counts.positive_inf, counts.negative_inf, E::widen(counts.largest)};
+  return found;
 }
 
 // The result is right in the block's first thread.
@@ -166,24 +194,23 @@ template <class AnyBatch>
 __device__ __forceinline__ void scan_batch(const AnyBatch& batch) {
   const int index = job_of_block(batch);
   const Job& job = batch.jobs[index];
-  const Findings found = sum_over_block(with_encoding(job.format, [&](auto encoding) {
-    return scan_share<decltype(encoding)>(job, batch.dims + job.first_dim);
-  }));
+  const Findings found = sum_over_block(scan_share(job, batch.dims + job.first_dim));
   if (threadIdx.x != 0) return;
 
   Tally& slot = batch.slots[index];
   if (found.nan) atomicAdd(&slot.nan, found.nan * job.repeats);
   if (found.positive_inf) atomicAdd(&slot.positive_inf, found.positive_inf * job.repeats);
   if (found.negative_inf) atomicAdd(&slot.negative_inf, found.negative_inf * job.repeats);
-  atomicMax(reinterpret_cast<unsigned long long*>(&slot.largest), found.largest);
+  const auto widen = [&](auto format) { return format.widen(found.largest); };
+  atomicMax(reinterpret_cast<unsigned long long*>(&slot.largest), with_encoding(job.format, widen));
 }
 
-extern "C" __global__ void __launch_bounds__(kBlockThreads)
+extern "C" __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks)
     anomaly_scan_small(const ANOMALY_IN_PLACE SmallBatch batch) {
   scan_batch(batch);
 }
 
-extern "C" __global__ void __launch_bounds__(kBlockThreads)
+extern "C" __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks)
     anomaly_scan_large(const ANOMALY_IN_PLACE LargeBatch batch) {
   scan_batch(batch);
 }
