@@ -3,12 +3,14 @@
 #include <ATen/ops/amax.h>
 #include <ATen/ops/aminmax.h>
 #include <ATen/ops/empty.h>
+#include <c10/util/ScopeExit.h>
 #include <c10/util/SmallVector.h>
 
 #include <algorithm>
 #include <cmath>
 #include <iterator>
 
+#include "device/self_check.h"
 #include "device/unseen.h"
 #include "device/views.h"
 #include "scan/layout.h"
@@ -63,6 +65,16 @@ AtenSlots::AtenSlots(c10::Device device, size_t capacity) {
   // Work queued on this stream may still use the recycled memory, and other streams will write it.
   bytes_.narrow(0, 0, 1).cpu();
   filled_.reserve(capacity);
+}
+
+void AtenSlots::check() {
+  const auto emptied = c10::make_scope_exit([this] { filled_.clear(); });
+  self_check(bytes_.device(), {at::kFloat, at::kHalf}, [this](c10::ArrayRef<at::Tensor> tensors) {
+    std::vector<Reading> readings;
+    scan(tensors, /*measure=*/true);
+    read(readings);
+    return readings;
+  });
 }
 
 void AtenSlots::scan(c10::ArrayRef<at::Tensor> tensors, bool measure) {

@@ -10,6 +10,9 @@ class AtenSlots {
   // Allocates, and waits for the current stream.
   AtenSlots(c10::Device device, size_t capacity);
 
+  // Throws unless the device's ops find planted values. The slots must be empty, and stay so.
+  void check();
+
   size_t size() const { return filled_.size(); }
   void scan(c10::ArrayRef<at::Tensor> tensors, bool measure);
 

@@ -17,7 +17,8 @@ KernelSlots::KernelSlots(c10::Device device, const Config& config)
 void KernelSlots::load(const Config& config, size_t capacity) {
   gpu_.load(config.nvrtc_path, {config.kernel_source, config.bits_source}, capacity,
             current_stream());
-  self_check(device_, [this](c10::ArrayRef<at::Tensor> tensors) {
+  const auto dtypes = {at::kFloat, at::kHalf, at::kBFloat16, at::kDouble, at::kFloat8_e5m2};
+  self_check(device_, dtypes, [this](c10::ArrayRef<at::Tensor> tensors) {
     std::vector<Reading> readings;
     scan(tensors);
     read(readings);

@@ -32,11 +32,16 @@ scan::Tally tally_by_torch(const at::Tensor& tensor) {
           values.nan_to_num(0, 0, 0).abs().max().item().toDouble()};
 }
 
+bool agrees(const Reading& reading, const scan::Tally& wanted) {
+  const auto as_read = [&](uint64_t count) { return reading.counted ? count : count > 0; };
+  const scan::Tally& got = reading.tally;
+  return got.nan == as_read(wanted.nan) && got.positive_inf == as_read(wanted.positive_inf) &&
+         got.negative_inf == as_read(wanted.negative_inf) && got.largest == wanted.largest;
+}
+
 void expect_tallies(const std::vector<Reading>& readings, c10::ArrayRef<at::Tensor> on_host) {
   for (size_t i = 0; i < on_host.size(); ++i) {
-    const scan::Tally got = readings.at(i).tally, wanted = tally_by_torch(on_host[i]);
-    if (got.nan != wanted.nan || got.positive_inf != wanted.positive_inf ||
-        got.negative_inf != wanted.negative_inf || got.largest != wanted.largest) {
+    if (!agrees(readings.at(i), tally_by_torch(on_host[i]))) {
       throw std::runtime_error(c10::str("it disagrees with torch on a ", on_host[i].scalar_type(),
                                         " tensor with strides ", on_host[i].strides()));
     }
@@ -45,13 +50,16 @@ void expect_tallies(const std::vector<Reading>& readings, c10::ArrayRef<at::Tens
 
 }  // namespace
 
-void self_check(c10::Device device, const ScanAndRead& scan_and_read) {
+void self_check(c10::Device device, c10::ArrayRef<at::ScalarType> dtypes,
+                const ScanAndRead& scan_and_read) {
   const Unseen unseen;
   std::vector<at::Tensor> on_host, on_device;
-  for (const auto dtype : {at::kFloat, at::kHalf, at::kBFloat16, at::kDouble, at::kFloat8_e5m2}) {
+  for (const at::ScalarType dtype : dtypes) {
     const at::Tensor planted = planted_values(dtype);
     for (const at::Tensor& view : telling_views(planted)) on_host.push_back(view);
-    for (const at::Tensor& view : telling_views(planted.to(device))) on_device.push_back(view);
+    // A blocking copy would be an error under torch.cuda.set_sync_debug_mode().
+    const at::Tensor copy = planted.to(device, dtype, /*non_blocking=*/true);
+    for (const at::Tensor& view : telling_views(copy)) on_device.push_back(view);
   }
   // A large batch and a small one are different kernels, and the second must find empty slots.
   expect_tallies(scan_and_read(on_device), on_host);

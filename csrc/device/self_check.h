@@ -7,7 +7,8 @@ namespace anomaly::device {
 
 using ScanAndRead = std::function<std::vector<Reading>(c10::ArrayRef<at::Tensor>)>;
 
-// Throws unless every reading is what plain torch finds. It draws no random numbers.
-void self_check(c10::Device device, const ScanAndRead& scan_and_read);
+// Throws unless every reading is what plain torch finds on the CPU. It draws no random numbers.
+void self_check(c10::Device device, c10::ArrayRef<at::ScalarType> dtypes,
+                const ScanAndRead& scan_and_read);
 
 }  // namespace anomaly::device

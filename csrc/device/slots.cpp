@@ -1,7 +1,7 @@
 #include "device/slots.h"
 
-#include <c10/core/DeviceGuard.h>
 #include <c10/core/Event.h>
+#include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <algorithm>
@@ -29,6 +29,21 @@ const Config& config() {
   return *lazy_config.loaded;
 }
 
+void warn(const std::string& text) {
+  if (config().warn) config().warn(text);
+}
+
+// `stream` is the current one. Older releases of torch can say this only in Python.
+template <class Stream>
+bool torch_is_capturing(const Stream& stream) {
+  if constexpr (requires { stream.is_capturing(); }) {
+    return stream.is_capturing();
+  } else {
+    const c10::StreamGuard on_its_device(stream);
+    return stream.device().is_cuda() && config().is_capturing && config().is_capturing();
+  }
+}
+
 }  // namespace
 
 // Chooses between the kernel and ATen, and orders the streams. The kernel is given up for good at
@@ -38,11 +53,15 @@ class Slots::State {
   explicit State(c10::Device device) : device_(device) {}
 
   bool capturing() {
-    if (!device_.is_cuda()) return false;
-    bool capturing = false;
-    if (try_kernel([&] { capturing = kernel_->capturing(); })) return capturing;
-    const c10::DeviceGuard on_device(device_);
-    return config().is_capturing && config().is_capturing();
+    if (!device_.is_cuda() && !device_.is_xpu()) return false;
+    if (current_stream_is_capturing()) return true;
+    // A read waits for these too, and that would draw the current stream into their capture.
+    const c10::Stream current = current_stream();
+    return std::any_of(streams_.begin(), streams_.end(), [&](const c10::Stream& stream) {
+      if (stream == current) return false;
+      const c10::StreamGuard on_stream(stream);
+      return current_stream_is_capturing();
+    });
   }
 
   size_t size() const { return kernel_size() + aten_size(); }
@@ -51,7 +70,7 @@ class Slots::State {
     TORCH_CHECK(size() + tensors.size() <= kSlotCapacity, "anomaly: no room for more scans");
     note_current_stream();
     if (load_kernel() && try_kernel([&] { kernel_->scan(tensors); })) return;
-    if (!aten_) aten_.emplace(device_, kSlotCapacity);
+    if (!aten_) load_aten();
     aten_->scan(tensors, measure);
   }
 
@@ -87,8 +106,12 @@ class Slots::State {
       step();
       return true;
     } catch (const std::exception& error) {
+      if (stage_ != Stage::KernelLoaded) kernel_.reset();  // with the slots of its self-check
       stage_ = Stage::Aten;
-      warn_of_fallback(error);
+      warn(c10::str("anomaly cannot use its CUDA kernel on ", device_,
+                    ", so it checks with torch's own ops, which are slower and give no counts. "
+                    "See docs/gpus.md. The reason: ",
+                    error.what()));
       return false;
     }
   }
@@ -108,12 +131,22 @@ class Slots::State {
     });
   }
 
-  void warn_of_fallback(const std::exception& error) const {
-    if (!config().warn) return;
-    config().warn(c10::str("anomaly cannot use its CUDA kernel on ", device_,
-                           ", so it checks with torch's own ops, which are slower and give no "
-                           "counts. See docs/gpus.md. The reason: ",
-                           error.what()));
+  void load_aten() {
+    aten_.emplace(device_, kSlotCapacity);
+    try {
+      aten_->check();
+    } catch (const std::exception& error) {
+      warn(c10::str("anomaly may miss NaN and Inf on ", device_,
+                    ", where its check failed a trial on planted values. Run on the CPU to be "
+                    "sure. The reason: ",
+                    error.what()));
+    }
+  }
+
+  bool current_stream_is_capturing() {
+    bool capturing = false;
+    if (try_kernel([&] { capturing = kernel_->capturing(); })) return capturing;
+    return torch_is_capturing(current_stream());
   }
 
   c10::Stream current_stream() const {

@@ -16,12 +16,13 @@ namespace anomaly::device {
 struct Config {
   std::string nvrtc_path, torch_cuda_path, kernel_source, bits_source;
   bool force_aten = false;             // an empty nvrtc_path means the same
-  std::function<bool()> is_capturing;  // asked only on the ATen path, for CUDA and ROCm devices
+  std::function<bool()> is_capturing;  // asked only on the ATen path, where torch's C++ cannot say
   std::function<void(const std::string&)> warn;
 };
 
-// `load` is called once, when a CUDA or ROCm device is first used. It and the functions in
-// its Config run inside calls to Slots, under whatever lock the caller holds.
+// `load` is called once, when a CUDA or ROCm device is first used or there is a warning to give.
+// It and the functions in its Config run inside calls to Slots, under whatever lock the caller
+// holds.
 void configure(std::function<Config()> load);
 
 struct Reading {
@@ -38,7 +39,8 @@ class Slots {
   Slots(Slots&&) noexcept;
   ~Slots();
 
-  // Whether the current stream is being captured into a graph. If so, do not scan or read.
+  // Whether the current stream, or one with scans not yet read, is being captured into a graph.
+  // If so, do not scan or read.
   bool capturing();
 
   size_t size() const;  // slots in use

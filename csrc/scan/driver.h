@@ -15,6 +15,7 @@ struct Driver {
   static constexpr int kCapabilityMajor = 75;    // CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
   static constexpr int kCapabilityMinor = 76;    // CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR
   static constexpr int kNotCapturing = 0;        // CU_STREAM_CAPTURE_STATUS_NONE
+  static constexpr int kRelaxedCapture = 2;      // CU_STREAM_CAPTURE_MODE_RELAXED
   static constexpr int kWouldJoinCapture = 906;  // CUDA_ERROR_STREAM_CAPTURE_IMPLICIT
 
   static const char* describe(const Library& library, int status) {
@@ -47,6 +48,7 @@ struct Driver {
                                                               describe};
 
   Function<Handle, int*> is_capturing{library, "cuStreamIsCapturing", describe};
+  Function<int*> exchange_capture_mode{library, "cuThreadExchangeStreamCaptureMode", describe};
   Function<Handle> synchronize{library, "cuStreamSynchronize", describe};
 };
 

@@ -24,6 +24,21 @@ class Gpu::InContext {
   bool pushed_;
 };
 
+// By default, a capture on any stream of any device is ruined by a wait or an allocation anywhere
+// in the process. Ours have no bearing on it, so this thread says so for a scope.
+class Gpu::MayWait {
+ public:
+  explicit MayWait(const Gpu& gpu) : in_context_(gpu), driver_(gpu.driver_) {
+    driver_.exchange_capture_mode(&mode_);
+  }
+  ~MayWait() { driver_.exchange_capture_mode.status(&mode_); }
+
+ private:
+  InContext in_context_;
+  const Driver& driver_;
+  int mode_ = Driver::kRelaxedCapture;
+};
+
 class Gpu::StreamLauncher final : public Launcher {
  public:
   StreamLauncher(const Gpu& gpu, Stream stream) : gpu_(gpu), stream_(stream) {}
@@ -67,7 +82,7 @@ void Gpu::load(const std::string& nvrtc_path, const KernelSource& source, size_t
   driver_.get_attribute(&minor, Driver::kCapabilityMinor, device_);
   const KernelImage image = compile_kernel(nvrtc_path, source, 10 * major + minor);
 
-  const InContext in_context(*this);
+  const MayWait may_wait(*this);
   Driver::Handle module = nullptr;
   driver_.load_module(&module, image.code.c_str());
   driver_.get_function(&small_kernel_, module, "anomaly_scan_small");
@@ -89,7 +104,7 @@ void Gpu::scan(const View* views, size_t count, size_t first_slot, Stream stream
 }
 
 const Tally* Gpu::read(size_t count, Stream stream) const {
-  const InContext in_context(*this);
+  const MayWait may_wait(*this);
   const size_t bytes = count * sizeof(Tally);
   driver_.copy_to_host(host_copy_, slots_, bytes, stream);
   driver_.fill(slots_, 0, bytes, stream);  // before the wait, so any stream may use them after it

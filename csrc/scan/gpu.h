@@ -36,6 +36,7 @@ class Gpu {
 
  private:
   class InContext;
+  class MayWait;
   class StreamLauncher;
 
   Driver driver_;
