@@ -1,0 +1,107 @@
+// The driver binding on the mock driver, with the real NVRTC.
+
+#include "scan/gpu.h"
+
+#include <thread>
+
+#include "mock_driver.h"
+#include "samples.h"
+#include "toolkit.h"
+
+namespace anomaly::scan {
+namespace {
+
+constexpr size_t kCapacity = 100;
+
+mock::Driver& driver = mock::driver();
+
+void load(Gpu& gpu, const KernelSource& source = kernel_names_only()) {
+  gpu.load(setting("NVRTC"), source, kCapacity, nullptr);
+}
+
+void expect_scans(const Gpu& gpu, size_t count, Gpu::Stream stream = nullptr) {
+  static Random random;
+  std::vector<Sample> samples;
+  std::vector<View> views;
+  while (samples.size() < count) samples.push_back(Sample::any(random, 200));
+  for (const Sample& sample : samples) views.push_back(sample.view());
+
+  gpu.scan(views.data(), 1, 0, stream);
+  gpu.scan(views.data() + 1, count - 1, 1, stream);
+  const Tally* const tallies = gpu.read(count, stream);
+  for (size_t i = 0; i < count; ++i) EXPECT_TALLY(tallies[i], reference_tally(views[i]), views[i]);
+}
+
+TEST(slots_fill_and_empty_with_one_wait_and_no_allocation) {
+  Gpu gpu(0);
+  load(gpu, kernel_source());
+  driver.calls = {{"cuInit", 1}};
+  expect_scans(gpu, kCapacity);
+  expect_scans(gpu, 3, &driver.new_stream(0));
+  EXPECT(driver.calls["cuStreamSynchronize"] == 2);
+  EXPECT(driver.calls["cuMemAlloc_v2"] + driver.calls["cuMemAllocHost_v2"] == 0);
+}
+
+TEST(any_thread_may_call_and_keeps_its_context) {
+  Gpu gpu(1);
+  load(gpu);
+  // No context is how an autograd thread starts.
+  for (const std::vector<int>& stack : {std::vector<int>{}, {0}, {1}}) {
+    std::thread([&] {
+      mock::context_stack() = stack;
+      EXPECT(!gpu.capturing(nullptr));
+      expect_scans(gpu, 2);
+      EXPECT(mock::context_stack() == stack && mock::capture_mode() == 0);
+    }).join();
+  }
+}
+
+TEST(a_capture_is_seen_before_the_kernel_is_loaded) {
+  const Gpu gpu(0);
+  mock::Stream& stream = driver.new_stream(0);
+  EXPECT(!gpu.capturing(&stream));
+  stream.capturing = true;
+  EXPECT(gpu.capturing(&stream) && !gpu.capturing(nullptr));
+  stream.blocking = true;
+  EXPECT(gpu.capturing(nullptr));
+  EXPECT(!driver.capture_disturbed);
+}
+
+TEST(a_capture_on_another_device_is_not_disturbed) {
+  driver.new_stream(1).capturing = true;
+  Gpu gpu(0);
+  load(gpu);
+  expect_scans(gpu, 2);
+  EXPECT(!driver.capture_disturbed);
+}
+
+TEST(a_device_newer_than_nvrtc_works) {
+  driver.capability = 990;
+  Gpu gpu(0);
+  load(gpu);
+  expect_scans(gpu, 2);
+}
+
+TEST(every_failing_call_is_named_and_leaves_the_thread_as_it_was) {
+  const auto use = [] {
+    Gpu gpu(0);
+    gpu.capturing(nullptr);
+    load(gpu);
+    static const Sample sample(Format::Float32, {});
+    const View view = sample.view();
+    gpu.scan(&view, 1, 0, nullptr);
+    gpu.read(1, nullptr);
+  };
+  use();
+  auto calls = driver.calls;
+  calls.erase("cuCtxPopCurrent_v2");  // in a destructor, which cannot throw
+  EXPECT(calls.size() > 10);
+  for (const auto& [name, count] : calls) {
+    driver.failing = name;
+    EXPECT(check::error_of(use) == name + " failed: mock error 999", check::error_of(use));
+    EXPECT(mock::context_stack().empty() && mock::capture_mode() == 0, name);
+  }
+}
+
+}  // namespace
+}  // namespace anomaly::scan

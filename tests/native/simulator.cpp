@@ -1,0 +1,151 @@
+#include "simulator.h"
+
+#include <pthread.h>
+#include <sanitizer/common_interface_defs.h>
+#include <ucontext.h>
+
+#include <algorithm>
+#include <cstdio>
+#include <cstdlib>
+#include <numeric>
+#include <random>
+#include <span>
+#include <vector>
+
+namespace simulator {
+namespace {
+
+constexpr unsigned kMaxThreads = 1024;
+
+void require(bool holds, const char* rule) {
+  if (holds) return;
+  std::fprintf(stderr, "block %u broke a rule: %s\n", block_index.x, rule);
+  std::_Exit(1);
+}
+
+struct Context {
+  ucontext_t registers;
+  const void* stack = nullptr;
+  size_t stack_bytes = 0;
+};
+
+// Not swapcontext(), for which ASan forgets what it knows about the stack.
+void switch_context(Context& from, const Context& to) {
+  volatile bool resumed = false;
+  void* fake_stack = nullptr;
+  __sanitizer_start_switch_fiber(&fake_stack, to.stack, to.stack_bytes);
+  getcontext(&from.registers);
+  if (!resumed) {
+    resumed = true;
+    setcontext(&to.registers);
+  }
+  __sanitizer_finish_switch_fiber(fake_stack, nullptr, nullptr);
+}
+
+struct Stop {
+  enum { kWarp, kBlock, kEnd } kind;
+  int line;
+  bool operator==(const Stop&) const = default;
+};
+
+struct Thread {
+  Context context;
+  Stop stop;
+  uint64_t offered;
+  alignas(64) char stack[64 << 10];
+};
+
+Context scheduler;
+Thread threads[kMaxThreads];
+std::array<uint64_t, kWarpThreads> offered_by_warp;
+const std::function<void()>* current_kernel;
+
+void stop_at(Stop stop) {
+  Thread& thread = threads[thread_index.x];
+  thread.stop = stop;
+  switch_context(thread.context, scheduler);
+}
+
+// A fiber serves as the same thread of every block.
+void thread_main() {
+  __sanitizer_finish_switch_fiber(nullptr, nullptr, nullptr);
+  for (;;) {
+    (*current_kernel)();
+    stop_at({Stop::kEnd, 0});
+  }
+}
+
+void resume(unsigned index) {
+  Thread& thread = threads[index];
+  Context& context = thread.context;
+  if (!context.stack) {
+    getcontext(&context.registers);
+    context.stack = context.registers.uc_stack.ss_sp = thread.stack;
+    context.stack_bytes = context.registers.uc_stack.ss_size = sizeof thread.stack;
+    makecontext(&context.registers, thread_main, 0);
+  }
+  thread_index.x = index;
+  switch_context(scheduler, context);
+}
+
+// Runs a warp to its next barrier, or to its end.
+Stop run_warp(unsigned warp) {
+  const std::span lanes(threads + warp * kWarpThreads, kWarpThreads);
+  do {
+    for (unsigned lane = 0; lane < kWarpThreads; ++lane) resume(warp * kWarpThreads + lane);
+    for (unsigned lane = 0; lane < kWarpThreads; ++lane) {
+      require(lanes[lane].stop == lanes[0].stop, "a warp's threads must all meet in one place");
+      offered_by_warp[lane] = lanes[lane].offered;
+    }
+  } while (lanes[0].stop.kind == Stop::kWarp);
+  return lanes[0].stop;
+}
+
+// ASan is told of the stack at each switch, and any host thread may be the scheduler.
+void note_scheduler_stack() {
+  static thread_local const auto bounds = [] {
+    std::pair<void*, size_t> found;
+    pthread_attr_t attributes;
+    pthread_getattr_np(pthread_self(), &attributes);
+    pthread_attr_getstack(&attributes, &found.first, &found.second);
+    pthread_attr_destroy(&attributes);
+    return found;
+  }();
+  std::tie(scheduler.stack, scheduler.stack_bytes) = bounds;
+}
+
+}  // namespace
+
+Position thread_index, block_index;
+
+void run_block(unsigned block, unsigned thread_count, const std::function<void()>& kernel) {
+  static std::mt19937 random;
+  block_index.x = block;
+  current_kernel = &kernel;
+  require(thread_count > 0 && thread_count <= kMaxThreads && thread_count % kWarpThreads == 0,
+          "a block is 1 to 32 whole warps");
+  note_scheduler_stack();
+
+  std::vector<unsigned> warps(thread_count / kWarpThreads);
+  std::iota(warps.begin(), warps.end(), 0);
+  for (Stop stop{Stop::kBlock, 0}; stop.kind != Stop::kEnd;) {
+    std::shuffle(warps.begin(), warps.end(), random);
+    stop = run_warp(warps[0]);
+    for (size_t i = 1; i < warps.size(); ++i) {
+      require(run_warp(warps[i]) == stop, "a block's threads must all reach the same barrier");
+    }
+  }
+}
+
+const std::array<uint64_t, kWarpThreads>& meet_warp(unsigned mask, uint64_t value, int line) {
+  require(mask == 0xffffffff, "only whole warps are simulated");
+  threads[thread_index.x].offered = value;
+  stop_at({Stop::kWarp, line});
+  return offered_by_warp;
+}
+
+void meet_block(int line) {
+  stop_at({Stop::kBlock, line});
+}
+
+}  // namespace simulator
