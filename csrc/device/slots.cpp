@@ -6,7 +6,9 @@
 
 #include <algorithm>
 #include <atomic>
+#include <mutex>
 #include <optional>
+#include <set>
 
 #include "device/aten_slots.h"
 #include "device/kernel_slots.h"
@@ -18,19 +20,30 @@ constexpr size_t kSlotCapacity = 16384;
 
 std::atomic<uint64_t> read_count{0};
 
-// Never destroyed: its functions may hold Python objects, and Python ends first.
-struct LazyConfig {
+// Shared by all Slots, which their callers may lock apart. The mutex is never held over a call to
+// the Config's functions, since those take the GIL. Never destroyed: Python ends first.
+struct Common {
   std::function<Config()> load;
+  std::mutex mutex;
   std::optional<Config> loaded;
-}& lazy_config = *new LazyConfig;
+  std::set<std::string> warnings;
+}& common = *new Common;
 
 const Config& config() {
-  if (!lazy_config.loaded) lazy_config.loaded = lazy_config.load ? lazy_config.load() : Config{};
-  return *lazy_config.loaded;
+  std::unique_lock lock(common.mutex);
+  if (common.loaded) return *common.loaded;
+  lock.unlock();
+  Config fresh = common.load ? common.load() : Config{};
+  lock.lock();
+  if (!common.loaded) common.loaded = std::move(fresh);
+  return *common.loaded;
 }
 
-void warn(const std::string& text) {
-  if (config().warn) config().warn(text);
+void warn_once(const std::string& text) {
+  std::unique_lock lock(common.mutex);
+  const bool is_new = common.warnings.insert(text).second;
+  lock.unlock();
+  if (is_new && config().warn) config().warn(text);
 }
 
 // `stream` is the current one. Older releases of torch can say this only in Python.
@@ -108,10 +121,11 @@ class Slots::State {
     } catch (const std::exception& error) {
       if (stage_ != Stage::KernelLoaded) kernel_.reset();  // with the slots of its self-check
       stage_ = Stage::Aten;
-      warn(c10::str("anomaly cannot use its CUDA kernel on ", device_,
-                    ", so it checks with torch's own ops, which are slower and give no counts. "
-                    "See docs/gpus.md. The reason: ",
-                    error.what()));
+      warn_once(
+          c10::str("anomaly cannot use its CUDA kernel on ", device_,
+                   ", so it checks with torch's own ops, which are slower and give no counts. "
+                   "See docs/gpus.md. The reason: ",
+                   error.what()));
       return false;
     }
   }
@@ -136,10 +150,10 @@ class Slots::State {
     try {
       aten_->check();
     } catch (const std::exception& error) {
-      warn(c10::str("anomaly may miss NaN and Inf on ", device_,
-                    ", where its check failed a trial on planted values. Run on the CPU to be "
-                    "sure. The reason: ",
-                    error.what()));
+      warn_once(c10::str("anomaly may miss NaN and Inf on ", device_,
+                         ", where its check failed a trial on planted values. Run on the CPU to be "
+                         "sure. The reason: ",
+                         error.what()));
     }
   }
 
@@ -178,7 +192,8 @@ class Slots::State {
 };
 
 void configure(std::function<Config()> load) {
-  lazy_config = {std::move(load), std::nullopt};
+  common.load = std::move(load);
+  common.loaded.reset();
 }
 
 uint64_t host_reads() {

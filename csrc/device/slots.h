@@ -20,9 +20,9 @@ struct Config {
   std::function<void(const std::string&)> warn;
 };
 
-// `load` is called once, when a CUDA or ROCm device is first used or there is a warning to give.
-// It and the functions in its Config run inside calls to Slots, under whatever lock the caller
-// holds.
+// Call it before any Slots is used. `load` is called when a CUDA or ROCm device is first used or
+// there is a warning to give. It and the functions in its Config run inside calls to Slots, under
+// whatever lock the caller holds.
 void configure(std::function<Config()> load);
 
 struct Reading {

@@ -1,6 +1,22 @@
 #include "scan/gpu.h"
 
+#include <map>
+#include <mutex>
+
 namespace anomaly::scan {
+namespace {
+
+// A compile takes seconds, and a machine's devices are mostly alike.
+std::string code_for(const std::string& nvrtc_path, const KernelSource& source, int arch) {
+  static std::mutex mutex;
+  static std::map<std::pair<int, std::string>, std::string> compiled;
+  const std::lock_guard lock(mutex);
+  std::string& code = compiled[{arch, source.kernel}];
+  if (code.empty()) code = compile_kernel(nvrtc_path, source, arch).code;
+  return code;
+}
+
+}  // namespace
 
 // Makes the device's primary context, which is the one torch uses, current for a scope. A thread
 // has none until it first calls the CUDA runtime, and an op's device need not be the current one.
@@ -80,11 +96,11 @@ void Gpu::load(const std::string& nvrtc_path, const KernelSource& source, size_t
   int major = 0, minor = 0;
   driver_.get_attribute(&major, Driver::kCapabilityMajor, device_);
   driver_.get_attribute(&minor, Driver::kCapabilityMinor, device_);
-  const KernelImage image = compile_kernel(nvrtc_path, source, 10 * major + minor);
+  const std::string code = code_for(nvrtc_path, source, 10 * major + minor);
 
   const MayWait may_wait(*this);
   Driver::Handle module = nullptr;
-  driver_.load_module(&module, image.code.c_str());
+  driver_.load_module(&module, code.c_str());
   driver_.get_function(&small_kernel_, module, "anomaly_scan_small");
   driver_.get_function(&large_kernel_, module, "anomaly_scan_large");
 
