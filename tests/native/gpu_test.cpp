@@ -82,6 +82,13 @@ TEST(a_device_newer_than_nvrtc_works) {
   expect_scans(gpu, 2);
 }
 
+TEST(like_devices_share_one_compile) {
+  Gpu first(0), second(1);
+  load(first);
+  second.load("libabsent.so", kernel_names_only(), kCapacity, nullptr);
+  expect_scans(second, 2);
+}
+
 TEST(every_failing_call_is_named_and_leaves_the_thread_as_it_was) {
   const auto use = [] {
     Gpu gpu(0);

@@ -148,13 +148,15 @@ void expect_found_far_out(const Shape& shape, Walk walk, int64_t (*offset_of)(in
   EXPECT_TALLY(launcher.scan({view})[0], (Tally{2, 1, 1, 2}), view);
 }
 
+// Each has several blocks that begin past unit 2^32.
 TEST(past_32_bit_indices_in_every_walk) {
-  expect_found_far_out({{(int64_t{1} << 36) + 1001}, {1}}, Walk::Dense,
+  expect_found_far_out({{(int64_t{65} << 30) + 1001}, {1}}, Walk::Dense,
                        [](int64_t n) { return n; });
-  expect_found_far_out({{(1 << 16) + 3, 1 << 20}, {(1 << 20) + 16, 1}}, Walk::StridedPacks,
+  expect_found_far_out({{65 << 10, 1 << 20}, {(1 << 20) + 16, 1}}, Walk::StridedPacks,
                        [](int64_t n) { return n + (n >> 20) * 16; });
-  expect_found_far_out({{(1 << 16) + 3, 1 << 16}, {(3 << 16) + 1, 3}}, Walk::StridedValues,
-                       [](int64_t n) { return 3 * n + (n >> 16); });
+  constexpr int64_t kRow = (int64_t{1} << 31) + 5;
+  expect_found_far_out({{3, kRow}, {3 * kRow + 1, 3}}, Walk::StridedValues,
+                       [](int64_t n) { return 3 * n + n / kRow; });
 }
 
 TEST(broadcast_counts_pass_32_bits) {

@@ -111,8 +111,9 @@ TEST(a_capture_is_seen_on_either_path) {
 
 TEST(a_wrong_kernel_is_caught) {
   driver.drops_launches = true;
-  Slots slots = slots_with();
+  Slots slots = slots_with(), others(kDevice);
   expect_aten(slots);
+  expect_aten(others);
   expect_one_warning("disagrees with torch");
 }
 
