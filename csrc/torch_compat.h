@@ -12,7 +12,9 @@
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/variable.h>
 
+#include <cstring>
 #include <memory>
+#include <optional>
 #include <string_view>
 #include <type_traits>
 
@@ -35,17 +37,26 @@ class WeakNode {
   std::optional<Weak> weak_;
 };
 
+inline torch::autograd::AutogradMeta* meta_of(const at::Tensor& tensor) {
+  return static_cast<torch::autograd::AutogradMeta*>(tensor.unsafeGetTensorImpl()->autograd_meta());
+}
+
 // Unlike Tensor::grad_fn(), this cannot throw, take a lock or replay a view.
 inline Node* node_of(const at::Tensor& tensor) {
-  auto* meta = static_cast<torch::autograd::AutogradMeta*>(
-      tensor.unsafeGetTensorImpl()->autograd_meta());
+  auto* meta = meta_of(tensor);
   return meta ? meta->grad_fn_.get() : nullptr;
+}
+
+// Unlike Tensor::grad(), this cannot warn.
+inline const at::Tensor& gradient_of(const at::Tensor& tensor) {
+  static const at::Tensor none;
+  auto* meta = meta_of(tensor);
+  return meta ? meta->grad_ : none;
 }
 
 // The forward-mode gradient, or null.
 inline const at::Tensor* tangent_of(const at::Tensor& tensor) {
-  auto* meta = static_cast<torch::autograd::AutogradMeta*>(
-      tensor.unsafeGetTensorImpl()->autograd_meta());
+  auto* meta = meta_of(tensor);
   if (!meta || !meta->fw_grad_ || meta->fw_grad_->empty()) return nullptr;
   const at::Tensor& tangent = meta->fw_grad_->value(0);
   return tangent.defined() ? &tangent : nullptr;

@@ -58,7 +58,6 @@ class Inquiry {
   }
 
   Trail stranger() {
-    if (event_.stranger == Source::Accident) return begin(Source::Accident, nullptr);
     Trail trail;
     trail.source = event_.stranger;
     trail.writer = event_.writer;
@@ -89,8 +88,8 @@ class Inquiry {
     c10::SmallVector<Parent, 4> parents;
     for (Kind kind : kinds) {
       for (size_t i = 0; i < event_.inputs.size(); ++i) {
-        const ValuePtr& value = event_.inputs[i].value;
-        if (value && value->has(kind)) parents.push_back({&value->trails[kind], kind, int(i)});
+        const Operand& input = event_.inputs[i];
+        if (input.shows(kind)) parents.push_back({&input.value->trails[kind], kind, int(i)});
       }
     }
     auto top = std::min_element(parents.begin(), parents.end(),
@@ -193,7 +192,7 @@ class Inquiry {
       Evidence& evidence = origin->operands.emplace_back();
       evidence.name = input.name;
       evidence.sample = input.sample;
-      if (!input.sample && (!input.value || kinds_of(input.number))) evidence.value = input.number;
+      if (!input.sample) evidence.value = input.number;
       if (input.value) evidence.kinds = input.value->kinds;
       if (input.value && input.sample) evidence.largest = input.value->tally.largest;
     }

@@ -13,13 +13,6 @@ enum class Flow : uint8_t {
   Look,  // no op: a scan of memory as we found it
 };
 
-struct Operand {
-  const char* name;
-  std::optional<Sample> sample;  // none for a number
-  ValuePtr value;                // null if it is clean
-  double number = 0;
-};
-
 struct Event {
   Site site;
   Flow flow = Flow::Compute;

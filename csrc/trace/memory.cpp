@@ -1,7 +1,6 @@
 #include "trace/memory.h"
 
-#include <c10/core/impl/LocalDispatchKeySet.h>
-
+#include "device/unseen.h"
 #include "trace/mode.h"
 
 namespace anomaly::trace {
@@ -32,6 +31,11 @@ bool same_elements(const Sample& sample, const at::Tensor& plain, const Extent& 
 
 bool may_overlap(const Value& value, const Extent& extent) {
   return value.suspect() && (!value.sample || value.sample->extent.overlaps(extent));
+}
+
+void forget_writer(Memory::Entry& entry) {
+  entry.unseen_writer = nullptr;
+  entry.unseen_sources = nullptr;
 }
 
 void drop_replaced(Memory::Entry& entry, const at::Tensor& plain, const Extent& extent) {
@@ -129,13 +133,15 @@ Memory::Entry& Memory::wrote(const at::Tensor& plain, const ValuePtr& value) {
   Entry& entry = entry_for(plain);
   entry.written = ++tick_;
   if (value) value->sample->tick = tick_;
-  if (entry.unseen_writer && covers_storage(plain, extent_of(plain))) entry.unseen_writer = nullptr;
+  if (entry.unseen_writer && covers_storage(plain, extent_of(plain))) forget_writer(entry);
   keep(entry, plain, value);
   return entry;
 }
 
 Memory::Entry& Memory::saw(const at::Tensor& plain, const ValuePtr& value) {
   Entry& entry = entry_for(plain);
+  bool written_once = entry.unseen_writer && entry.unseen_writer->actor == Actor::Literal;
+  if (written_once && covers_storage(plain, extent_of(plain))) forget_writer(entry);
   keep(entry, plain, value);
   return entry;
 }
@@ -146,11 +152,12 @@ void Memory::forget(const at::Tensor& plain, bool finite) {
   if (!finite) entry.clean_as = at::ScalarType::Undefined;
 }
 
-void Memory::expect_unseen_write(const at::Tensor& plain, SitePtr writer, bool keeps_values) {
+void Memory::expect_unseen_write(const at::Tensor& plain, SitePtr writer, Sources sources, bool keeps_values) {
   Entry& entry = entry_for(plain);
   entry.written = ++tick_;
   entry.clean_as = at::ScalarType::Undefined;
   entry.unseen_writer = std::move(writer);
+  entry.unseen_sources = std::move(sources);
   if (!keeps_values) drop_replaced(entry, plain, extent_of(plain));
 }
 
@@ -162,19 +169,10 @@ at::Tensor Memory::recall(const Sample& sample) const {
   if (found != entries_.end() && found->second.written > sample.tick) return {};
 
   Busy busy;
-  c10::impl::ForceDispatchKeyGuard no_modes(c10::default_included_set, c10::default_excluded_set);
-  auto options = at::TensorOptions(sample.dtype).device(sample.device);
-  auto tensor = at::detail::make_tensor<c10::TensorImpl>(
-      c10::Storage(std::move(storage)), c10::DispatchKeySet(options.computeDispatchKey()),
-      options.dtype());
-  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sample.sizes, sample.strides, sample.offset);
+  device::Unseen unseen;
+  at::Tensor tensor = plain_over(c10::Storage(std::move(storage)), sample.dtype, sample.sizes,
+                                 sample.strides, sample.offset);
   return tensor.is_cpu() ? tensor : tensor.cpu();
-}
-
-bool Memory::holds(const Value& value) const {
-  if (!value.sample || value.sample->storage.expired()) return false;
-  auto found = entries_.find(value.sample->storage._unsafe_get_target());
-  return found != entries_.end() && !found->second.values.empty();
 }
 
 void Memory::sweep() {

@@ -21,6 +21,7 @@ class Memory {
     uint64_t clean_since = 0;
     Values values;  // oldest first
     SitePtr unseen_writer;
+    Sources unseen_sources;  // what that writer was given
   };
 
   uint64_t now() const { return tick_; }
@@ -38,11 +39,11 @@ class Memory {
   Entry& saw(const at::Tensor& plain, const ValuePtr& value);
   // It was overwritten with finite numbers, or with something that we will not look at.
   void forget(const at::Tensor& plain, bool finite);
-  void expect_unseen_write(const at::Tensor& plain, SitePtr writer, bool keeps_values);
+  void expect_unseen_write(const at::Tensor& plain, SitePtr writer, Sources sources,
+                           bool keeps_values);
 
   // The tensor on the CPU, or an undefined one if it has been freed or written to.
   at::Tensor recall(const Sample& sample) const;
-  bool holds(const Value& value) const;
 
   // Drops dead storages, and values that turned out clean.
   void sweep();

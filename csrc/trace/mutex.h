@@ -4,6 +4,8 @@
 
 #include "trace/interpreter.h"
 
+#include <pthread.h>
+
 #include <mutex>
 
 namespace anomaly::trace {
@@ -22,8 +24,8 @@ class Mutex {
   std::recursive_mutex mutex_;
 };
 
-// Shared state that is never destroyed, since threads may outlive the statics. A forked child calls
-// `abandon`: the thread that held the mutex does not exist there.
+// Shared state that is never destroyed, since threads may outlive the statics. A forked child starts
+// with new state: the thread that held the mutex does not exist there.
 template <typename State>
 class Shared {
  public:
@@ -39,14 +41,18 @@ class Shared {
   };
 
   static Access lock() { return {held_->mutex, held_->state}; }
-  static void abandon() { held_ = new Held(); }
 
  private:
   struct Held {
     Mutex mutex;
     State state;
   };
-  static inline Held* held_ = new Held();
+  static Held* create() {
+    pthread_atfork(nullptr, nullptr, [] { held_ = new Held(); });
+    return new Held();
+  }
+
+  static inline Held* held_ = create();
 };
 
 }  // namespace anomaly::trace

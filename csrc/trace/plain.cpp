@@ -81,6 +81,15 @@ bool is_plain(const at::Tensor& tensor) {
   return storage->data() && extent_of(tensor).end <= static_cast<int64_t>(storage->nbytes());
 }
 
+at::Tensor plain_over(c10::Storage storage, at::ScalarType dtype, at::IntArrayRef sizes,
+                      at::IntArrayRef strides, int64_t offset) {
+  auto options = at::TensorOptions(dtype).device(storage.device());
+  auto tensor = at::detail::make_tensor<c10::TensorImpl>(
+      std::move(storage), c10::DispatchKeySet(options.computeDispatchKey()), options.dtype());
+  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides, offset);
+  return tensor;
+}
+
 void append_plain(const at::Tensor& tensor, Tensors& plains) {
   if (is_plain(tensor)) {
     plains.push_back(tensor);
@@ -90,6 +99,11 @@ void append_plain(const at::Tensor& tensor, Tensors& plains) {
   Busy busy;
   if (tensor.key_set().has(DispatchKey::Python)) {
     if (on_meta_backend(tensor)) return;  // fake: a compiler is working out shapes
+    if (const c10::StorageImpl* own = storage_of(tensor); own && own->data()) {
+      plains.push_back(plain_over(tensor.storage(), tensor.scalar_type(), tensor.sizes(),
+                                  tensor.strides(), tensor.storage_offset()));
+      return;
+    }
     for (const at::Tensor& part : host.unwrap(tensor)) append_plain(part, plains);
   } else if (at::Tensor inner = inside(tensor); inner.defined()) {
     append_plain(inner, plains);
@@ -115,10 +129,6 @@ std::map<std::string, uint64_t> unchecked_counts() {
 
 void reset_unchecked_counts() {
   Unchecked::lock()->clear();
-}
-
-void abandon_unchecked_counts() {
-  Unchecked::abandon();
 }
 
 }  // namespace anomaly::trace

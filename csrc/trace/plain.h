@@ -33,6 +33,7 @@ struct Extent {
   int64_t begin = 0, end = 0;
   bool dense = false;  // and it covers them all
 
+  bool operator==(const Extent&) const = default;
   bool overlaps(const Extent& other) const { return begin < other.end && other.begin < end; }
   bool covers(const Extent& other) const { return dense && begin <= other.begin && other.end <= end; }
 };
@@ -45,6 +46,9 @@ inline c10::StorageImpl* storage_of(const at::Tensor& plain) {
 }
 
 bool is_plain(const at::Tensor& tensor);
+
+at::Tensor plain_over(c10::Storage storage, at::ScalarType dtype, at::IntArrayRef sizes,
+                      at::IntArrayRef strides, int64_t offset);
 
 // Whether a plain tensor has values that could be NaN or Inf.
 inline bool is_scannable(const at::Tensor& plain) {
@@ -62,6 +66,5 @@ Tensors scannable_parts(const at::Tensor& tensor);
 void count_unchecked(const char* kind);
 std::map<std::string, uint64_t> unchecked_counts();
 void reset_unchecked_counts();
-void abandon_unchecked_counts();
 
 }  // namespace anomaly::trace

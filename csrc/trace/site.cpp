@@ -14,8 +14,4 @@ const char* intern(std::string_view text) {
   return Names::lock()->emplace(text).first->c_str();
 }
 
-void abandon_names() {
-  Names::abandon();
-}
-
 }  // namespace anomaly::trace

@@ -30,11 +30,11 @@ struct Site {
   StackPtr stack;
   SitePtr within;  // the backward function that was running: for a node, when it was created
   StackPtr scale_call;  // set in a pass that a GradScaler scaled
+  StackPtr pass_call;   // for a running node, the call that started the backward pass
   compat::WeakNode node;
 };
 
 // The same text, valid for ever.
 const char* intern(std::string_view text);
-void abandon_names();
 
 }  // namespace anomaly::trace

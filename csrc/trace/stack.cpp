@@ -163,6 +163,14 @@ bool is_module_call(PyFrameObject* frame) {
   return code == module_call_code;
 }
 
+PyObject* calling_module() {
+  PyObject* module = nullptr;
+  for_each_frame([&](const LiveFrame& frame) {
+    if (!module && frame.code() == module_call_code) module = frame.self();
+  });
+  return module;
+}
+
 std::vector<PyObject*> outermost_modules() {
   std::vector<PyObject*> modules;
   auto table = Stacks::lock();
@@ -184,10 +192,6 @@ void release_dead_stacks() {
 
 size_t interned_frames() {
   return Stacks::lock()->frames;
-}
-
-void abandon_stacks() {
-  Stacks::abandon();
 }
 
 }  // namespace anomaly::trace

@@ -34,10 +34,10 @@ int module_depth();
 // These need the GIL.
 void set_module_call_code(PyObject* code);
 bool is_module_call(PyFrameObject* frame);
+PyObject* calling_module();                  // borrowed: the innermost, or null
 std::vector<PyObject*> outermost_modules();  // borrowed weak references, with repeats
 void release_dead_stacks();
 
 size_t interned_frames();
-void abandon_stacks();
 
 }  // namespace anomaly::trace

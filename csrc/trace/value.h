@@ -101,12 +101,26 @@ struct Value {
   std::optional<Sample> sample;  // none for a number, or for several values merged
   scan::Tally tally{};
   bool counted = true;
-  bool pending = true;  // until its event has been blamed
+  bool scanned = false;  // `tally` is known
+  bool pending = true;   // until its event has been blamed
   Kinds kinds = 0;
   std::array<Trail, 3> trails;  // by kind
 };
 
 using ValuePtr = std::shared_ptr<Value>;
 using Values = c10::SmallVector<ValuePtr, 2>;
+
+struct Operand {
+  bool shows(Kind kind) const { return value && value->has(kind) && (kind == kNaN || !nan_only); }
+
+  const char* name;
+  std::optional<Sample> sample;  // none for a number
+  ValuePtr value;                // null if it is clean
+  double number = 0;
+  bool nan_only = false;
+};
+
+// The suspect tensors of an earlier call, which may explain what comes of it later.
+using Sources = std::shared_ptr<const std::vector<Operand>>;
 
 }  // namespace anomaly::trace

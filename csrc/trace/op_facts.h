@@ -1,0 +1,42 @@
+// What an operator does to its arguments, worked out once from its schema and its name.
+#pragma once
+
+#include <vector>
+
+#include "trace/event.h"
+
+namespace anomaly::trace {
+
+enum class Role : uint8_t {
+  Compute,     // its results are scanned, unless they are views
+  Bookkeep,    // changes no values
+  Fill,        // writes finite values whatever it is given
+  Allocate,    // leaves garbage, for something else to overwrite
+  Lift,        // hands over a tensor made from Python's numbers
+  Collective,  // writes at some later time, with what other ranks hold
+};
+
+struct ArgumentFacts {
+  const char* name;
+  bool read;     // its values can reach the results
+  bool written;  // also if the schema fails to say so
+};
+
+struct OpFacts {
+  const char* name;  // interned
+  const char* overload;
+  Role role = Role::Compute;
+  Flow flow = Flow::Compute;
+  bool custom = false;  // not ATen's: the ops inside it are traced as well
+  bool pointwise = false;
+  bool in_lanes = false;  // _foreach_ and fused: the i-th result depends on each list's i-th tensor
+  bool writes = false;
+  bool may_alias = false;
+  int training_flag = -1;  // the argument that must be true for it to write
+  std::vector<ArgumentFacts> arguments;
+};
+
+// Null for a record that is no operator. Any thread; the facts live for ever.
+const OpFacts* facts_of(const at::RecordFunction& record);
+
+}  // namespace anomaly::trace

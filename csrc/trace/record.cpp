@@ -1,0 +1,103 @@
+#include "trace/record.h"
+
+#include <c10/util/flat_hash_map.h>
+
+#include "trace/backward.h"
+#include "trace/failure.h"
+#include "trace/mutex.h"
+
+namespace anomaly::trace {
+namespace {
+
+// A node that nothing uses never turns up, so the older generation is dropped in time.
+struct ExpectedNodes {
+  static constexpr size_t kGeneration = 4096;
+  ska::flat_hash_map<uint64_t, Creation> young, old;
+};
+using Expected = Shared<ExpectedNodes>;
+std::atomic<bool> any_expected{false};
+
+uint64_t key_of(uint64_t thread_id, uint64_t sequence_nr) {
+  return thread_id << 44 ^ sequence_nr;
+}
+
+Record& attach(compat::Node& node, Creation creation) {
+  auto record = std::make_unique<Record>(std::move(creation));
+  Record& attached = *record;
+  node.add_post_hook(std::move(record));
+  return attached;
+}
+
+Record* claim(ExpectedNodes& expected, compat::Node& node) {
+  for (auto* generation : {&expected.young, &expected.old}) {
+    auto found = generation->find(key_of(node.thread_id(), node.sequence_nr()));
+    if (found == generation->end()) continue;
+    Record& record = attach(node, std::move(found->second));
+    generation->erase(found);
+    any_expected = !expected.young.empty() || !expected.old.empty();
+    return &record;
+  }
+  return nullptr;
+}
+
+}  // namespace
+
+Record::Gradients Record::operator()(const Gradients& returned, const Gradients& given) {
+  guarded([&] { node_returned(*this, returned, given); });
+  return returned;
+}
+
+Site Record::node_site(compat::Node& node) const {
+  Site site = forward_site(Actor::Node);
+  site.name = intern(node.name());
+  site.node = compat::WeakNode(node);
+  return site;
+}
+
+Record* find_record(compat::Node& node) {
+  for (const auto& hook : node.post_hooks()) {
+    const torch::autograd::FunctionPostHook& any = *hook;
+    if (typeid(any) == typeid(Record)) return static_cast<Record*>(hook.get());
+  }
+  return nullptr;
+}
+
+Record* find_or_claim_record(compat::Node& node) {
+  if (Record* record = find_record(node)) return record;
+  if (!any_expected.load(std::memory_order_relaxed) || node.sequence_nr() == UINT64_MAX) return nullptr;
+  return claim(*Expected::lock(), node);
+}
+
+Record& ensure_record(compat::Node& node) {
+  if (Record* record = find_or_claim_record(node)) return *record;
+  auto one_thread_at_a_time = Expected::lock();
+  Record* record = find_record(node);
+  return record ? *record : attach(node, {});
+}
+
+void adopt_nodes(const at::Tensor& tensor, uint64_t first_sequence_nr, const Creation& creation) {
+  compat::Node* newest = tensor.defined() ? compat::node_of(tensor) : nullptr;
+  if (!newest) return;
+  uint64_t thread_id = at::RecordFunction::currentThreadId();
+  c10::SmallVector<compat::Node*, 8> open{newest};
+  while (!open.empty()) {
+    compat::Node& node = *open.pop_back_val();
+    if (node.sequence_nr() == UINT64_MAX || find_or_claim_record(node)) continue;
+    if (node.sequence_nr() < first_sequence_nr || node.thread_id() != thread_id) continue;
+    attach(node, creation);
+    for (const torch::autograd::Edge& edge : node.next_edges()) {
+      if (edge.function) open.push_back(edge.function.get());
+    }
+  }
+}
+
+void expect_node(uint64_t sequence_nr, Creation creation) {
+  auto expected = Expected::lock();
+  if (expected->young.size() >= ExpectedNodes::kGeneration) {
+    expected->old = std::exchange(expected->young, {});
+  }
+  expected->young[key_of(at::RecordFunction::currentThreadId(), sequence_nr)] = std::move(creation);
+  any_expected = true;
+}
+
+}  // namespace anomaly::trace

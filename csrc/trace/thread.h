@@ -1,0 +1,69 @@
+// What one thread is in the middle of. Only that thread touches it.
+#pragma once
+
+#include <deque>
+
+#include "trace/op_facts.h"
+#include "trace/record.h"
+
+namespace anomaly::trace {
+
+class Pass;
+
+// An op, between its start and its end. The record's own inputs are gone by the end.
+struct Call {
+  // What an input held before the op wrote over it.
+  struct Before {
+    const c10::StorageImpl* storage;
+    Extent extent;
+    ValuePtr value;
+  };
+
+  const at::RecordFunction* record = nullptr;
+  const OpFacts* facts = nullptr;  // null inside a backward formula
+  uint64_t first_sequence_nr = 0;
+  int exceptions = 0;
+  bool transparent = false;  // the ops inside it are traced too
+  bool writes = false;
+  size_t lanes = 1;
+  std::vector<c10::IValue> arguments;
+  std::vector<Before> before;
+};
+
+// A backward function that the engine is evaluating.
+struct Running {
+  const at::RecordFunction* record;
+  compat::Node* node;
+  Record* own;        // null for AccumulateGrad
+  Pass* pass;         // null if the engine was called behind torch.autograd's back
+  const void* frame;  // an op called from another frame comes from the user's Python
+  int exceptions;
+  bool in_formula;             // it has not returned yet
+  std::vector<Operand> reads;  // the suspects that its formula read
+  SitePtr site;                // made when first needed
+};
+
+// The forward of a custom Function.
+struct FunctionCall {
+  const at::RecordFunction* record;
+  Creation creation;
+};
+
+struct Thread {
+  bool is_ignoring() const;
+
+  // Calls are kept for reuse, with their vectors' memory. The first `depth` are open.
+  std::deque<Call> calls;
+  size_t depth = 0;
+  std::vector<Running> running;
+  std::vector<FunctionCall> functions;
+  StackPtr last_node_stack;  // of the node that ran last, and so fed the AccumulateGrad that follows
+  // Nodes from this number on were not made by an op that we saw. Valid within `epoch`.
+  uint64_t next_sequence_nr = 0;
+  uint64_t epoch = 0;
+};
+
+// Null once the thread has begun to exit.
+Thread* this_thread();
+
+}  // namespace anomaly::trace
