@@ -37,6 +37,16 @@ class WeakNode {
   std::optional<Weak> weak_;
 };
 
+// A custom Function's Python object holds its node weakly up to torch 2.11.
+template <typename Pointer>
+NodePtr strong(const Pointer& node) {
+  if constexpr (requires { node.lock(); }) {
+    return node.lock();
+  } else {
+    return node;
+  }
+}
+
 inline torch::autograd::AutogradMeta* meta_of(const at::Tensor& tensor) {
   return static_cast<torch::autograd::AutogradMeta*>(tensor.unsafeGetTensorImpl()->autograd_meta());
 }

@@ -194,7 +194,10 @@ class Inquiry {
       evidence.sample = input.sample;
       if (!input.sample) evidence.value = input.number;
       if (input.value) evidence.kinds = input.value->kinds;
-      if (input.value && input.sample) evidence.largest = input.value->tally.largest;
+      if (input.value && input.sample && input.value->counted) {
+        evidence.largest = input.value->tally.largest;
+        evidence.tally = input.value->tally;
+      }
     }
     if (live_ && examine_now) {
       if (event_.running) add_saved(*origin, *event_.running);
@@ -283,17 +286,6 @@ Blamed blame(const Event& event, const Memory& memory, bool live) {
     if (spoils) blamed.spoiled.push_back(output);
   }
   return blamed;
-}
-
-const Trail* worst_trail(const Value& value, Kinds kinds, Kind* kind) {
-  const Trail* worst = nullptr;
-  for (Kind each : kAllKinds) {
-    if (!(value.kinds & kinds & bit(each))) continue;
-    if (worst && value.trails[each].source <= worst->source) continue;
-    worst = &value.trails[each];
-    *kind = each;
-  }
-  return worst;
 }
 
 }  // namespace anomaly::trace

@@ -20,7 +20,4 @@ struct Blamed {
 // the op has only just ended, so that its tensors can still be looked at.
 Blamed blame(const Event& event, const Memory& memory, bool live);
 
-// Of a value's trails, the one to report; null if `kinds` has none of its kinds.
-const Trail* worst_trail(const Value& value, Kinds kinds, Kind* kind);
-
 }  // namespace anomaly::trace

@@ -78,6 +78,7 @@ void examine_operand(Evidence& operand, const at::Tensor& tensor, const Origin& 
     scan::Tally tally = device::scan_now(tensor);
     operand.kinds = kinds_of(tally);
     operand.largest = tally.largest;
+    operand.tally = tally;
     if (operand.kinds) operand.index = first_of_kind(tensor, operand.kinds);
   }
   if (origin.index) operand.value = element_at(tensor, origin.output.sizes, *origin.index);

@@ -29,7 +29,7 @@ struct Saved {
 
 // Set once, when the extension is loaded. The functions take the GIL themselves and do not throw.
 struct Host {
-  // The tensors inside a subclass, or nothing if it does not say.
+  // The tensors inside a subclass or a functorch wrapper, or nothing if it does not say.
   std::vector<at::Tensor> (*unwrap)(const at::Tensor&);
   // What a backward function saved, as far as it can be read with no side effect.
   std::vector<Saved> (*saved_by)(compat::Node&);

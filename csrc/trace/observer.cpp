@@ -104,7 +104,6 @@ bool is_only_listener() {
 void install_observer() {
   if (is_observer_installed()) return;
   ++mode.epoch;
-  OpenLedger()->memory.distrust_all();
   handle = at::addGlobalCallback(
       at::RecordFunctionCallback(on_start, on_end)
           .needsInputs(true)

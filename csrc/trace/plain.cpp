@@ -1,12 +1,12 @@
 #include "trace/plain.h"
 
+#include <ATen/functorch/BatchedTensorImpl.h>
+// After the above, in which its names would be ambiguous.
 #include <ATen/FunctionalTensorWrapper.h>
 #include <ATen/LegacyBatchedTensorImpl.h>
 #include <ATen/NestedTensorImpl.h>
 #include <ATen/SparseCsrTensorImpl.h>
 #include <ATen/SparseTensorImpl.h>
-#include <ATen/functorch/BatchedTensorImpl.h>
-#include <ATen/functorch/TensorWrapper.h>
 
 #include "trace/mode.h"
 #include "trace/mutex.h"
@@ -25,8 +25,9 @@ const Impl& as(const at::Tensor& tensor) {
 // The tensor one layer down, or an undefined one.
 at::Tensor inside(const at::Tensor& tensor) {
   c10::DispatchKeySet keys = tensor.key_set();
-  if (keys.has(DispatchKey::FuncTorchGradWrapper)) {
-    return as<at::functorch::TensorWrapper>(tensor).value();
+  if (keys.has(DispatchKey::FuncTorchGradWrapper)) {  // torch ships its header incomplete
+    std::vector<at::Tensor> unwrapped = host.unwrap(tensor);
+    return unwrapped.empty() ? at::Tensor() : unwrapped[0];
   }
   if (keys.has(DispatchKey::FuncTorchBatched)) {
     return as<at::functorch::BatchedTensorImpl>(tensor).value();

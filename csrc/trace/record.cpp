@@ -54,6 +54,17 @@ Site Record::node_site(compat::Node& node) const {
   return site;
 }
 
+bool Record::gave_accident() const {
+  auto is_accident = [](const ValuePtr& value) {
+    return std::any_of(kAllKinds.begin(), kAllKinds.end(), [&](Kind kind) {
+      return value->has(kind) && value->trails[kind].source > Source::Constant;
+    });
+  };
+  auto is_bad_result = [&](const Operand& source) { return source.nan_only && is_accident(source.value); };
+  return std::any_of(returned_suspects.begin(), returned_suspects.end(), is_accident) ||
+         (sources && std::any_of(sources->begin(), sources->end(), is_bad_result));
+}
+
 Record* find_record(compat::Node& node) {
   for (const auto& hook : node.post_hooks()) {
     const torch::autograd::FunctionPostHook& any = *hook;

@@ -29,6 +29,8 @@ class Record final : public torch::autograd::FunctionPostHook, public Creation {
 
   Site forward_site(Actor actor) const { return {op, actor, stack, within}; }
   Site node_site(compat::Node& node) const;
+  // Whether its forward op or its last run gave a non-finite value by accident. The ledger is open.
+  bool gave_accident() const;
 
   Values returned_suspects;  // from its last run; under the ledger's lock
 };

@@ -51,6 +51,7 @@ struct Evidence {
   Kinds kinds = 0;
   std::optional<double> value;  // a number, or the element that lines up with the origin's index
   std::optional<double> largest;
+  std::optional<scan::Tally> tally;
   std::vector<double> values;                 // all of them, if they are few
   std::optional<std::vector<int64_t>> index;  // of its own first bad element
 };
