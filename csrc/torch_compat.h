@@ -1,5 +1,6 @@
 // Every private part of torch's C++ that we use, and all that differs between its releases.
-// Include this before any other torch header. tests/core/test_torch_assumptions.py pins the behaviour.
+// Include this before any other torch header. tests/core/test_torch_assumptions.py pins the
+// behaviour.
 #pragma once
 
 #define AT_PER_OPERATOR_HEADERS  // keeps ATen/Functions.h, and seconds of compile time, out

@@ -20,14 +20,17 @@ _loading = threading.Lock()
 def load() -> Any:
     """Returns the extension module, and builds it first if no binary fits. Raises BuildError.
 
-    No annotation can say "this module". To have calls checked against `_C.pyi`, write
-    `from anomaly._native import _C`, which works once this has returned.
+    No annotation can say "this module". To have calls checked against `_C.pyi`, import
+    `native` from `.extension`.
     """
     global _module
     if _module is None:
         with _loading:
             if _module is None:
-                _module = Loader(sources.CSRC).load()
+                defer_on_cpu = _wants_aten_scan()
+                module = Loader(sources.CSRC).load()
+                module.defer_on_cpu(defer_on_cpu)
+                _module = module
     return _module
 
 
@@ -39,6 +42,13 @@ def loaded() -> Any:
 def describe() -> dict[str, Any]:
     """Says what `load` would use and whether it is built, as JSON-ready data. Builds nothing."""
     return {**Loader(sources.CSRC).describe(), "loaded": _module is not None}
+
+
+def _wants_aten_scan() -> bool:
+    scan = os.environ.get("ANOMALY_SCAN", "")
+    if scan not in ("", "auto", "aten"):
+        raise ValueError(f'ANOMALY_SCAN must be "auto" or "aten", not {scan!r}. Or leave it unset.')
+    return scan == "aten"
 
 
 def _renew_lock() -> None:

@@ -162,7 +162,8 @@ py::list extents(const at::Tensor& tensor) {
   py::list found;
   for (const at::Tensor& plain : scannable_parts(tensor)) {
     Extent extent = extent_of(plain);
-    found.append(py::make_tuple(reinterpret_cast<uintptr_t>(storage_of(plain)), extent.begin, extent.end));
+    found.append(
+        py::make_tuple(reinterpret_cast<uintptr_t>(storage_of(plain)), extent.begin, extent.end));
   }
   return found;
 }
@@ -210,11 +211,12 @@ py::dict sizes() {
 }
 
 void bind_mode(py::module_& module) {
-  module.def("connect", [](py::object module_call_code, py::object on_accident, py::object on_inference) {
-    set_module_call_code(module_call_code.ptr());
-    host.on_accident = on_accident.release().ptr();
-    host.on_inference = on_inference.release().ptr();
-  });
+  module.def("connect",
+             [](py::object module_call_code, py::object on_accident, py::object on_inference) {
+               set_module_call_code(module_call_code.ptr());
+               host.on_accident = on_accident.release().ptr();
+               host.on_inference = on_inference.release().ptr();
+             });
   module.def("defer_on_cpu", [](bool defer) { mode.defer_on_cpu = defer; });
   module.def("switch_on", switch_on);
   module.def("switch_off", switch_off);

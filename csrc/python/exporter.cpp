@@ -72,8 +72,8 @@ py::object examine_value(const Value& value, Kinds kinds) {
   OpenLedger ledger;
   at::Tensor tensor = value.sample ? ledger->memory.recall(*value.sample) : at::Tensor();
   auto index = tensor.defined() ? first_of_kind(tensor, kinds) : std::nullopt;
-  py::dict counts = index ? counts_of(device::scan_now(tensor), true)
-                          : counts_of(value.tally, value.counted);
+  py::dict counts =
+      index ? counts_of(device::scan_now(tensor), true) : counts_of(value.tally, value.counted);
   return make("Scene", export_sample(value.sample), counts, tuple_or_none(index), py::tuple());
 }
 
@@ -105,8 +105,9 @@ py::object Exporter::site(const Site& from) {
   compat::WeakNode node = from.node;
   return make("Site", from.name, kActorNames[static_cast<int>(from.actor)], stack(from.stack),
               site(from.within), or_none(scaled ? scaled->scaler : nullptr), stack(from.pass_call),
-              from.actor == Actor::Node ? py::object(py::cpp_function([node] { return wrap(node.lock()); }))
-                                        : py::none());
+              from.actor == Actor::Node
+                  ? py::object(py::cpp_function([node] { return wrap(node.lock()); }))
+                  : py::none());
 }
 
 py::object Exporter::site(const SitePtr& from) {

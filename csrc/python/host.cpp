@@ -32,7 +32,8 @@ std::vector<trace::Saved> saved_by_node(compat::Node& node) {
     for (py::handle item : torch_helper("saved_by")(wrap(node.getptr()))) {
       auto [name, value] = item.cast<std::pair<std::string, py::object>>();
       bool is_tensor = THPVariable_Check(value.ptr());
-      saved.push_back({trace::intern(name), is_tensor ? THPVariable_Unpack(value.ptr()) : at::Tensor(),
+      saved.push_back({trace::intern(name),
+                       is_tensor ? THPVariable_Unpack(value.ptr()) : at::Tensor(),
                        is_tensor ? 0 : value.cast<double>()});
     }
   } catch (const py::error_already_set&) {  // the report does without them
@@ -48,19 +49,21 @@ device::Config load_device_config() {
   trace::Gil gil;
   py::dict given = cuda_helper("device_config")();
   auto text = [&](const char* key) { return given[key].cast<std::string>(); };
-  return {text("nvrtc_path"),
-          text("torch_cuda_path"),
-          text("kernel_source"),
-          text("bits_source"),
-          given["force_aten"].cast<bool>() || trace::mode.defer_on_cpu,
-          [] {
-            trace::Gil held;
-            return py::module_::import("torch.cuda").attr("is_current_stream_capturing")().cast<bool>();
-          },
-          [](const std::string& message) {
-            trace::Gil held;
-            if (PyErr_WarnEx(PyExc_RuntimeWarning, message.c_str(), 1) < 0) PyErr_WriteUnraisable(nullptr);
-          }};
+  return {
+      text("nvrtc_path"),
+      text("torch_cuda_path"),
+      text("kernel_source"),
+      text("bits_source"),
+      given["force_aten"].cast<bool>() || trace::mode.defer_on_cpu,
+      [] {
+        trace::Gil held;
+        return py::module_::import("torch.cuda").attr("is_current_stream_capturing")().cast<bool>();
+      },
+      [](const std::string& message) {
+        trace::Gil held;
+        if (PyErr_WarnEx(PyExc_RuntimeWarning, message.c_str(), 1) < 0)
+          PyErr_WriteUnraisable(nullptr);
+      }};
 }
 
 }  // namespace

@@ -18,7 +18,8 @@ inline std::vector<at::Tensor> tensors_in(py::handle items) {
   std::vector<at::Tensor> tensors;
   tensors.reserve(py::len_hint(items));
   for (py::handle item : items) {
-    tensors.push_back(THPVariable_Check(item.ptr()) ? THPVariable_Unpack(item.ptr()) : at::Tensor());
+    tensors.push_back(THPVariable_Check(item.ptr()) ? THPVariable_Unpack(item.ptr())
+                                                    : at::Tensor());
   }
   return tensors;
 }

@@ -175,7 +175,8 @@ void note_formula_reads(Running& running, c10::ArrayRef<const c10::IValue> argum
   OpenLedger ledger;
   for (const c10::IValue& argument : arguments) {
     for_each_tensor(argument, [&](const at::Tensor& tensor) {
-      if (running.reads.size() < kMaxFormulaReads) append_suspects(*ledger, "", tensor, running.reads);
+      if (running.reads.size() < kMaxFormulaReads)
+        append_suspects(*ledger, "", tensor, running.reads);
     });
   }
 }

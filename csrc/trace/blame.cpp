@@ -185,9 +185,17 @@ class Inquiry {
   }
 
   std::shared_ptr<Origin> make_origin(int culprit, bool examine_now) const {
-    auto origin = std::make_shared<Origin>(Origin{event_.site, kind_, ++origins_made,
-                                                  *output_.sample, output_.tally, output_.counted,
-                                                  event_.pointwise, {}, culprit, false, index_});
+    auto origin = std::make_shared<Origin>(Origin{event_.site,
+                                                  kind_,
+                                                  ++origins_made,
+                                                  *output_.sample,
+                                                  output_.tally,
+                                                  output_.counted,
+                                                  event_.pointwise,
+                                                  {},
+                                                  culprit,
+                                                  false,
+                                                  index_});
     for (const Operand& input : event_.inputs) {
       Evidence& evidence = origin->operands.emplace_back();
       evidence.name = input.name;
@@ -252,7 +260,8 @@ bool would_spoil_a_buffer(const Event& event, const Value& output, Kind kind) {
   }
   if (!trail.computed) return false;
   if (kind == kNaN) return true;
-  bool log_of_zero = kind == kNegativeInf && std::strncmp(trail.origin->site.name, "aten::log", 9) == 0;
+  bool log_of_zero =
+      kind == kNegativeInf && std::strncmp(trail.origin->site.name, "aten::log", 9) == 0;
   bool in_use = event.in_place || (event.site.stack && event.site.stack->outermost_module);
   return in_use && !log_of_zero;
 }
@@ -280,7 +289,8 @@ Blamed blame(const Event& event, const Memory& memory, bool live) {
       if (!(watched & bit(kind))) continue;
       // With check_inf off, the first that we hear of an overflow is the NaN that it leads to.
       bool news = inquiry.began_here() || (!mode.check_inf && inquiry.changed_an_accident());
-      if (news && !blamed.accident && !left_to_a_scaler(trail.origin->site)) blamed.accident = output;
+      if (news && !blamed.accident && !left_to_a_scaler(trail.origin->site))
+        blamed.accident = output;
       spoils |= would_spoil_a_buffer(event, *output, kind);
     }
     if (spoils) blamed.spoiled.push_back(output);

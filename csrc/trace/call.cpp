@@ -44,10 +44,11 @@ void begin_call(Call& call, const at::RecordFunction& record) {
   call.transparent = facts.custom;
   for (const c10::IValue& argument : record.inputs()) {
     call.arguments.push_back(argument);
-    for_each_tensor(argument, [&](const at::Tensor& tensor) { call.transparent |= is_wrapper(tensor); });
+    for_each_tensor(argument,
+                    [&](const at::Tensor& tensor) { call.transparent |= is_wrapper(tensor); });
   }
-  call.writes = facts.writes &&
-                (facts.training_flag < 0 || call.arguments[facts.training_flag].toBool());
+  call.writes =
+      facts.writes && (facts.training_flag < 0 || call.arguments[facts.training_flag].toBool());
   call.lanes = facts.in_lanes ? count_lanes(call) : 1;
   if (call.writes && facts.role == Role::Compute && mode.scanning) read_before_overwrite(call);
 }
@@ -79,7 +80,8 @@ void begin_function(Thread& thread, const at::RecordFunction& record) {
       }
     });
   }
-  if (!suspects.empty()) creation.sources = std::make_shared<std::vector<Operand>>(std::move(suspects));
+  if (!suspects.empty())
+    creation.sources = std::make_shared<std::vector<Operand>>(std::move(suspects));
   if (gets_node && at::GradMode::is_enabled()) expect_node(record.seqNr(), creation);
   thread.next_sequence_nr = record.seqNr() + 1;
   thread.functions.push_back({&record, std::move(creation)});

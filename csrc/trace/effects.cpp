@@ -20,11 +20,13 @@ std::optional<double> as_number(const c10::IValue& item) {
   if (item.isComplexDouble()) return std::abs(item.toComplexDouble());
   if (!item.isTensor()) return std::nullopt;
   const at::Tensor& tensor = item.toTensor();
-  if (!tensor.defined() || !tensor.unsafeGetTensorImpl()->is_wrapped_number() || !is_plain(tensor)) {
+  if (!tensor.defined() || !tensor.unsafeGetTensorImpl()->is_wrapped_number() ||
+      !is_plain(tensor)) {
     return std::nullopt;
   }
   if (tensor.scalar_type() == at::kDouble) return *tensor.const_data_ptr<double>();
-  if (tensor.scalar_type() == at::kLong) return static_cast<double>(*tensor.const_data_ptr<int64_t>());
+  if (tensor.scalar_type() == at::kLong)
+    return static_cast<double>(*tensor.const_data_ptr<int64_t>());
   return std::nullopt;
 }
 
@@ -37,11 +39,15 @@ bool is_norm_order(std::string_view name) {
 class Lane {
  public:
   Lane(const Call& call, size_t lane, LazyLedger& ledger)
-      : call_(call), facts_(*call.facts), lane_(facts_.in_lanes ? lane : kAllLanes), ledger_(ledger) {
+      : call_(call),
+        facts_(*call.facts),
+        lane_(facts_.in_lanes ? lane : kAllLanes),
+        ledger_(ledger) {
     if (!call.writes) return;
     for (size_t i = 0; i < call.arguments.size(); ++i) {
       if (!facts_.arguments[i].written) continue;
-      for_each_plain_in(call.arguments[i], [&](const at::Tensor& plain) { written_.push_back(plain); });
+      for_each_plain_in(call.arguments[i],
+                        [&](const at::Tensor& plain) { written_.push_back(plain); });
     }
   }
 
@@ -88,7 +94,8 @@ class Lane {
   }
 
   static bool is_small_and_clean(const at::Tensor& plain) {
-    return !is_deferred(plain) && !is_worth_remembering(plain) && !kinds_of(device::scan_now(plain));
+    return !is_deferred(plain) && !is_worth_remembering(plain) &&
+           !kinds_of(device::scan_now(plain));
   }
 
   bool is_overwritten(const at::Tensor& plain) const {
@@ -102,7 +109,8 @@ class Lane {
     const c10::StorageImpl* storage = storage_of(plain);
     bool found = false;
     for (const c10::IValue& argument : call_.arguments) {
-      for_each_plain_in(argument, [&](const at::Tensor& other) { found |= storage_of(other) == storage; });
+      for_each_plain_in(argument,
+                        [&](const at::Tensor& other) { found |= storage_of(other) == storage; });
       if (found) break;
     }
     return found;
@@ -119,7 +127,8 @@ class Lane {
       if (!facts_.arguments[i].read) continue;
       for_each_item(call_.arguments[i], lane_, call_.lanes, [&](const c10::IValue& item) {
         if (std::optional<double> number = as_number(item)) {
-          clean &= std::abs(*number) <= kFitsEveryFormat || (item.isInt() && output.itemsize() >= 4);
+          clean &=
+              std::abs(*number) <= kFitsEveryFormat || (item.isInt() && output.itemsize() >= 4);
         } else if (item.isTensor()) {
           for_each_plain(item.toTensor(), [&](const at::Tensor& input) {
             clean = clean && is_clean_input(input, output);

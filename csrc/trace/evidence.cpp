@@ -64,7 +64,8 @@ std::optional<Index> bisect_for(const at::Tensor& tensor, Kinds kinds) {
     while (sizes[dim] > 1) {
       int64_t whole = sizes[dim], half = sizes[dim] = whole / 2;
       if (holds_kind()) continue;
-      view.data = static_cast<const char*>(view.data) + half * view.strides[dim] * tensor.itemsize();
+      view.data =
+          static_cast<const char*>(view.data) + half * view.strides[dim] * tensor.itemsize();
       index[dim] += half;
       sizes[dim] = whole - half;
     }

@@ -1,5 +1,5 @@
-// The last few times that the program looked at a suspect value (isfinite, a comparison, item), or an
-// op refused one. They tell whether an exception was about that value.
+// The last few times that the program looked at a suspect value (isfinite, a comparison, item), or
+// an op refused one. They tell whether an exception was about that value.
 #pragma once
 
 #include "trace/ledger.h"

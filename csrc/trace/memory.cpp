@@ -152,7 +152,8 @@ void Memory::forget(const at::Tensor& plain, bool finite) {
   if (!finite) entry.clean_as = at::ScalarType::Undefined;
 }
 
-void Memory::expect_unseen_write(const at::Tensor& plain, SitePtr writer, Sources sources, bool keeps_values) {
+void Memory::expect_unseen_write(const at::Tensor& plain, SitePtr writer, Sources sources,
+                                 bool keeps_values) {
   Entry& entry = entry_for(plain);
   entry.written = ++tick_;
   entry.clean_as = at::ScalarType::Undefined;

@@ -12,10 +12,10 @@ namespace anomaly::trace {
 
 struct Mode {
   std::atomic<bool> enabled{false};
-  std::atomic<bool> scanning{false};       // false: only keep tracebacks
-  std::atomic<bool> check_inf{true};       // Inf is always followed; this says if it is an anomaly
-  std::atomic<bool> any_accident{false};   // raise_on="any"
-  std::atomic<bool> defer_on_cpu{false};   // ANOMALY_SCAN=aten
+  std::atomic<bool> scanning{false};      // false: only keep tracebacks
+  std::atomic<bool> check_inf{true};      // Inf is always followed; this says if it is an anomaly
+  std::atomic<bool> any_accident{false};  // raise_on="any"
+  std::atomic<bool> defer_on_cpu{false};  // ANOMALY_SCAN=aten
   std::atomic<bool> prompt{false};  // wait for the device after each op, while its tensors exist
   std::atomic<uint64_t> epoch{0};   // how often it has been switched on
 };

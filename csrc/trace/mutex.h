@@ -24,8 +24,8 @@ class Mutex {
   std::recursive_mutex mutex_;
 };
 
-// Shared state that is never destroyed, since threads may outlive the statics. A forked child starts
-// with new state: the thread that held the mutex does not exist there.
+// Shared state that is never destroyed, since threads may outlive the statics. A forked child
+// starts with new state: the thread that held the mutex does not exist there.
 template <typename State>
 class Shared {
  public:

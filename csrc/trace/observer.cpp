@@ -27,8 +27,8 @@ void open_call(Thread& thread, const at::RecordFunction& record, const OpFacts* 
   if (sequence_nr != thread.next_sequence_nr || thread.epoch != mode.epoch) {
     expect_unannounced_nodes(thread, sequence_nr);
   }
-  Call& call = thread.depth < thread.calls.size() ? thread.calls[thread.depth]
-                                                  : thread.calls.emplace_back();
+  Call& call =
+      thread.depth < thread.calls.size() ? thread.calls[thread.depth] : thread.calls.emplace_back();
   ++thread.depth;
   call.record = &record;
   call.facts = facts;
@@ -52,7 +52,8 @@ void close_call(Thread& thread, const at::RecordFunction& record) {
 
 void begin_record(Thread& thread, const at::RecordFunction& record) {
   if (record.scope() == at::RecordScope::USER_SCOPE) {
-    bool outermost_step = !listener.optimizer_step && compat::is_optimizer_step_record(record.name());
+    bool outermost_step =
+        !listener.optimizer_step && compat::is_optimizer_step_record(record.name());
     if (outermost_step) listener.optimizer_step = &record;
   } else if (compat::is_engine_record(record.name())) {
     begin_node(thread, record);
@@ -104,11 +105,11 @@ bool is_only_listener() {
 void install_observer() {
   if (is_observer_installed()) return;
   ++mode.epoch;
-  handle = at::addGlobalCallback(
-      at::RecordFunctionCallback(on_start, on_end)
-          .needsInputs(true)
-          .needsOutputs(true)
-          .scopes({at::RecordScope::FUNCTION, at::RecordScope::USER_SCOPE}));
+  handle =
+      at::addGlobalCallback(at::RecordFunctionCallback(on_start, on_end)
+                                .needsInputs(true)
+                                .needsOutputs(true)
+                                .scopes({at::RecordScope::FUNCTION, at::RecordScope::USER_SCOPE}));
   mode.enabled = true;
 }
 

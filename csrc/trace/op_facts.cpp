@@ -23,10 +23,12 @@ constexpr std::string_view kAllocations =
     " empty empty_like empty_strided empty_permuted new_empty new_empty_strided ";
 constexpr std::string_view kCopies =
     " clone _to_copy copy type_as cat concat concatenate stack hstack vstack index index_select "
-    "gather take take_along_dim embedding where masked_fill masked_select masked_scatter index_fill "
+    "gather take take_along_dim embedding where masked_fill masked_select masked_scatter "
+    "index_fill "
     "index_copy slice_scatter select_scatter fill fill_diagonal full full_like new_full "
     "scalar_tensor triu tril diag diag_embed pad constant_pad_nd pad_sequence repeat "
-    "repeat_interleave tile flip roll maximum minimum fmax fmin max min amax amin aminmax clamp clip "
+    "repeat_interleave tile flip roll maximum minimum fmax fmin max min amax amin aminmax clamp "
+    "clip "
     "clamp_min clamp_max relu hardtanh topk sort max_pool1d max_pool2d max_pool3d im2col "
     "pixel_shuffle _pin_memory pin_memory ";
 constexpr std::string_view kAdditions =
@@ -62,7 +64,8 @@ Role role_outside_aten(std::string_view name) {
 }
 
 Role role_in_aten(const c10::FunctionSchema& schema, std::string_view stem) {
-  if (is_listed(kBookkeeping, stem) || has_tag(schema, at::Tag::inplace_view)) return Role::Bookkeep;
+  if (is_listed(kBookkeeping, stem) || has_tag(schema, at::Tag::inplace_view))
+    return Role::Bookkeep;
   if (is_listed(kFills, stem)) return Role::Fill;
   if (is_listed(kAllocations, stem)) return Role::Allocate;
   return stem == "lift_fresh" ? Role::Lift : Role::Compute;
@@ -77,7 +80,8 @@ void add_arguments(OpFacts& facts, const c10::FunctionSchema& schema, std::strin
                 !(name == "other" && stem.ends_with("_as")) && !(name == "other" && stem == "to");
     if (updates_statistics) {
       written |= name.starts_with("running_");
-      if (name == "training" || name == "use_input_stats") facts.training_flag = facts.arguments.size();
+      if (name == "training" || name == "use_input_stats")
+        facts.training_flag = facts.arguments.size();
     }
     if (facts.role == Role::Collective && schema.name().starts_with("c10d::")) {
       written = !name.starts_with("input");
@@ -141,7 +145,8 @@ const OpFacts* facts_of(const at::RecordFunction& record) {
   static thread_local ska::flat_hash_map<const char*, const OpFacts*> by_name_address;
   const char* name = record.name();
   auto found = by_name_address.find(name);
-  if (found != by_name_address.end() && still_describes(*found->second, record)) return found->second;
+  if (found != by_name_address.end() && still_describes(*found->second, record))
+    return found->second;
   const OpFacts* facts = look_up(record);
   if (facts) by_name_address[name] = facts;
   return facts;

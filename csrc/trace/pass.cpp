@@ -23,7 +23,8 @@ void prune_returned(Findings& returned) {
 }  // namespace
 
 void drop_clean(Findings& findings) {
-  std::erase_if(findings, [](const Finding& finding) { return !(finding.value->kinds & finding.kinds); });
+  std::erase_if(findings,
+                [](const Finding& finding) { return !(finding.value->kinds & finding.kinds); });
 }
 
 void Pass::begin(Ledger& ledger, at::TensorList roots, at::TensorList gradients) {

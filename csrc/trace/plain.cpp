@@ -1,7 +1,5 @@
 #include "trace/plain.h"
 
-#include <ATen/functorch/BatchedTensorImpl.h>
-// After the above, in which its names would be ambiguous.
 #include <ATen/FunctionalTensorWrapper.h>
 #include <ATen/LegacyBatchedTensorImpl.h>
 #include <ATen/NestedTensorImpl.h>
@@ -25,12 +23,10 @@ const Impl& as(const at::Tensor& tensor) {
 // The tensor one layer down, or an undefined one.
 at::Tensor inside(const at::Tensor& tensor) {
   c10::DispatchKeySet keys = tensor.key_set();
-  if (keys.has(DispatchKey::FuncTorchGradWrapper)) {  // torch ships its header incomplete
+  // Functorch's headers do not compile outside torch.
+  if (keys.has(DispatchKey::FuncTorchGradWrapper) || keys.has(DispatchKey::FuncTorchBatched)) {
     std::vector<at::Tensor> unwrapped = host.unwrap(tensor);
     return unwrapped.empty() ? at::Tensor() : unwrapped[0];
-  }
-  if (keys.has(DispatchKey::FuncTorchBatched)) {
-    return as<at::functorch::BatchedTensorImpl>(tensor).value();
   }
   if (keys.has(DispatchKey::Batched)) return as<at::BatchedTensorImpl>(tensor).value();
   if (keys.has(DispatchKey::Functionalize)) return as<at::FunctionalTensorWrapper>(tensor).value();
@@ -96,7 +92,8 @@ void append_plain(const at::Tensor& tensor, Tensors& plains) {
     plains.push_back(tensor);
     return;
   }
-  if (!tensor.defined() || tensor._is_zerotensor() || !device::format_of(tensor.scalar_type())) return;
+  if (!tensor.defined() || tensor._is_zerotensor() || !device::format_of(tensor.scalar_type()))
+    return;
   Busy busy;
   if (tensor.key_set().has(DispatchKey::Python)) {
     if (on_meta_backend(tensor)) return;  // fake: a compiler is working out shapes

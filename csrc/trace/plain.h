@@ -19,9 +19,9 @@ constexpr c10::DispatchKeySet kWrappers({DispatchKey::Python, DispatchKey::Funct
                                          DispatchKey::FuncTorchGradWrapper,
                                          DispatchKey::FuncTorchBatched, DispatchKey::Batched});
 constexpr c10::DispatchKeySet kNotPlain =
-    kWrappers | c10::DispatchKeySet({DispatchKey::Sparse, DispatchKey::SparseCsr,
-                                     DispatchKey::NestedTensor, DispatchKey::Quantized,
-                                     DispatchKey::ZeroTensor});
+    kWrappers |
+    c10::DispatchKeySet({DispatchKey::Sparse, DispatchKey::SparseCsr, DispatchKey::NestedTensor,
+                         DispatchKey::Quantized, DispatchKey::ZeroTensor});
 }  // namespace keys
 
 inline bool is_wrapper(const at::Tensor& tensor) {
@@ -35,7 +35,9 @@ struct Extent {
 
   bool operator==(const Extent&) const = default;
   bool overlaps(const Extent& other) const { return begin < other.end && other.begin < end; }
-  bool covers(const Extent& other) const { return dense && begin <= other.begin && other.end <= end; }
+  bool covers(const Extent& other) const {
+    return dense && begin <= other.begin && other.end <= end;
+  }
 };
 
 // For a plain tensor.

@@ -60,7 +60,9 @@ bool Record::gave_accident() const {
       return value->has(kind) && value->trails[kind].source > Source::Constant;
     });
   };
-  auto is_bad_result = [&](const Operand& source) { return source.nan_only && is_accident(source.value); };
+  auto is_bad_result = [&](const Operand& source) {
+    return source.nan_only && is_accident(source.value);
+  };
   return std::any_of(returned_suspects.begin(), returned_suspects.end(), is_accident) ||
          (sources && std::any_of(sources->begin(), sources->end(), is_bad_result));
 }
@@ -75,7 +77,8 @@ Record* find_record(compat::Node& node) {
 
 Record* find_or_claim_record(compat::Node& node) {
   if (Record* record = find_record(node)) return record;
-  if (!any_expected.load(std::memory_order_relaxed) || node.sequence_nr() == UINT64_MAX) return nullptr;
+  if (!any_expected.load(std::memory_order_relaxed) || node.sequence_nr() == UINT64_MAX)
+    return nullptr;
   return claim(*Expected::lock(), node);
 }
 

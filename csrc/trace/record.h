@@ -1,6 +1,6 @@
-// What we keep about an autograd node. It is one of the node's post hooks, so that it lives and dies
-// with the node and sees what the node returns. AccumulateGrad never gets one: with a post hook it
-// would steal a gradient that is shared.
+// What we keep about an autograd node. It is one of the node's post hooks, so that it lives and
+// dies with the node and sees what the node returns. AccumulateGrad never gets one: with a post
+// hook it would steal a gradient that is shared.
 #pragma once
 
 #include "trace/value.h"

@@ -28,7 +28,7 @@ struct Site {
   const char* name = "";  // interned
   Actor actor = Actor::Op;
   StackPtr stack;
-  SitePtr within;  // the backward function that was running: for a node, when it was created
+  SitePtr within;       // the backward function that was running: for a node, when it was created
   StackPtr scale_call;  // set in a pass that a GradScaler scaled
   StackPtr pass_call;   // for a running node, the call that started the backward pass
   compat::WeakNode node;

@@ -11,7 +11,8 @@ namespace {
 
 void append_read(Ledger& ledger, const char* name, const at::Tensor& tensor,
                  std::vector<Operand>& operands) {
-  for (ValuePtr& value : read_parts(ledger, tensor)) operands.push_back({name, value->sample, value});
+  for (ValuePtr& value : read_parts(ledger, tensor))
+    operands.push_back({name, value->sample, value});
 }
 
 }  // namespace
@@ -25,7 +26,8 @@ Step::Step(at::TensorList parameters, const std::vector<std::vector<at::Tensor>>
     append_read(*ledger, "parameter", parameters[i], before.operands);
     before.parts = before.operands.size();
     if (i >= state.size()) continue;
-    for (const at::Tensor& tensor : state[i]) append_read(*ledger, "state", tensor, before.operands);
+    for (const at::Tensor& tensor : state[i])
+      append_read(*ledger, "state", tensor, before.operands);
   }
 }
 

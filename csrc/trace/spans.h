@@ -1,5 +1,5 @@
-// Stretches of work that are scanned as a whole: an optimizer's step, and code that a compiler made.
-// Neither keeps a tensor, and both are used on one thread.
+// Stretches of work that are scanned as a whole: an optimizer's step, and code that a compiler
+// made. Neither keeps a tensor, and both are used on one thread.
 #pragma once
 
 #include "trace/pass.h"

@@ -57,7 +57,8 @@ struct Thread {
   size_t depth = 0;
   std::vector<Running> running;
   std::vector<FunctionCall> functions;
-  StackPtr last_node_stack;  // of the node that ran last, and so fed the AccumulateGrad that follows
+  StackPtr
+      last_node_stack;  // of the node that ran last, and so fed the AccumulateGrad that follows
   // Nodes from this number on were not made by an op that we saw. Valid within `epoch`.
   uint64_t next_sequence_nr = 0;
   uint64_t epoch = 0;

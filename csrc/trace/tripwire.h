@@ -1,6 +1,6 @@
-// An exception cannot leave a RecordFunction callback. To raise on the right line, a callback sets a
-// one-shot trace or profile function, which the interpreter calls a moment later. A debugger's or a
-// profiler's own function is put back as it was.
+// An exception cannot leave a RecordFunction callback. To raise on the right line, a callback sets
+// a one-shot trace or profile function, which the interpreter calls a moment later. A debugger's or
+// a profiler's own function is put back as it was.
 #pragma once
 
 #include "trace/thread.h"

@@ -1,5 +1,5 @@
-// Ops whose results are not scanned: they are finite, or garbage, or still being written. The ledger
-// notes who is about to write, and looks when another op reads.
+// Ops whose results are not scanned: they are finite, or garbage, or still being written. The
+// ledger notes who is about to write, and looks when another op reads.
 #pragma once
 
 #include "trace/thread.h"

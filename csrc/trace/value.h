@@ -74,8 +74,8 @@ struct Origin {
 struct Hop {
   Site site;
   Kind kind;
-  Kinds from;            // all that its inputs held
-  uint64_t cut_before;   // ops left out between `previous` and this
+  Kinds from;           // all that its inputs held
+  uint64_t cut_before;  // ops left out between `previous` and this
   std::shared_ptr<const Hop> previous;
 };
 

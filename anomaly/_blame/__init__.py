@@ -1,0 +1,1 @@
+"""From the ledger's findings to a report: which one is harm, and where its origin lies."""
