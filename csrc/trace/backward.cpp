@@ -171,7 +171,7 @@ bool is_formula_op(const Thread& thread, const at::RecordFunction& record) {
   return name != "aten::clone" && name != "aten::add";
 }
 
-void note_formula_reads(Running& running, c10::ArrayRef<const c10::IValue> arguments) {
+void note_formula_reads(Running& running, IValues arguments) {
   OpenLedger ledger;
   for (const c10::IValue& argument : arguments) {
     for_each_tensor(argument, [&](const at::Tensor& tensor) {

@@ -14,7 +14,7 @@ void node_returned(Record& record, const Record::Gradients& returned,
                    const Record::Gradients& given);
 
 bool is_formula_op(const Thread& thread, const at::RecordFunction& record);
-void note_formula_reads(Running& running, c10::ArrayRef<const c10::IValue> arguments);
+void note_formula_reads(Running& running, IValues arguments);
 
 // The backward function that this thread is inside, or null.
 SitePtr running_site(Thread& thread);

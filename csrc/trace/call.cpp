@@ -19,13 +19,13 @@ Creation creation_here(Thread& thread, const char* op) {
 
 void adopt_new_nodes(Thread& thread, const Call& call, const at::RecordFunction& record,
                      Sources sources) {
-  Creation creation = creation_here(thread, call.facts ? call.facts->name : intern(record.name()));
-  creation.pointwise = call.facts && call.facts->pointwise;
+  Creation creation = creation_here(thread, call.facts->name);
+  creation.pointwise = call.facts->pointwise;
   creation.sources = std::move(sources);
   auto adopt = [&](const at::Tensor& tensor) {
     adopt_nodes(tensor, call.first_sequence_nr, creation);
   };
-  for (const c10::IValue& result : record.outputs()) for_each_tensor(result, adopt);
+  for (const c10::IValue& result : results_of(record, *call.facts)) for_each_tensor(result, adopt);
   if (!call.writes) return;
   for (const c10::IValue& argument : call.arguments) for_each_tensor(argument, adopt);
 }
@@ -42,13 +42,13 @@ size_t count_lanes(const Call& call) {
 void begin_call(Call& call, const at::RecordFunction& record) {
   const OpFacts& facts = *call.facts;
   call.transparent = facts.custom;
-  for (const c10::IValue& argument : record.inputs()) {
+  for (const c10::IValue& argument : arguments_of(record, facts)) {
     call.arguments.push_back(argument);
     for_each_tensor(argument,
                     [&](const at::Tensor& tensor) { call.transparent |= is_wrapper(tensor); });
   }
-  call.writes =
-      facts.writes && (facts.training_flag < 0 || call.arguments[facts.training_flag].toBool());
+  call.writes = facts.writes && !call.arguments.empty() &&
+                (facts.training_flag < 0 || call.arguments[facts.training_flag].toBool());
   call.lanes = facts.in_lanes ? count_lanes(call) : 1;
   if (call.writes && facts.role == Role::Compute && mode.scanning) read_before_overwrite(call);
 }
@@ -57,8 +57,8 @@ void end_call(Thread& thread, Call& call, const at::RecordFunction& record) {
   thread.next_sequence_nr = at::sequence_number::peek();
   bool made_nodes = thread.next_sequence_nr != call.first_sequence_nr;
   Sources sources;
-  if (call.facts && mode.scanning.load(std::memory_order_relaxed)) {
-    sources = enter_effects(thread, call, record.outputs(), made_nodes);
+  if (!call.in_formula && mode.scanning.load(std::memory_order_relaxed)) {
+    sources = enter_effects(thread, call, results_of(record, *call.facts), made_nodes);
     report_accident();
   }
   if (made_nodes) adopt_new_nodes(thread, call, record, std::move(sources));

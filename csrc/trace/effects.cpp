@@ -12,8 +12,6 @@
 namespace anomaly::trace {
 namespace {
 
-using Results = std::vector<c10::IValue>;
-
 std::optional<double> as_number(const c10::IValue& item) {
   if (item.isDouble()) return item.toDouble();
   if (item.isInt()) return static_cast<double>(item.toInt());
@@ -62,7 +60,7 @@ class Lane {
   }
 
   // Returns whether the op gave or changed any floating-point tensor.
-  bool enter(Thread& thread, const Results& results, std::vector<Operand>* sources) {
+  bool enter(Thread& thread, IValues results, std::vector<Operand>* sources) {
     Outputs outputs;
     bool gave_floats = collect(results, outputs);
     if (outputs.empty()) return gave_floats;
@@ -160,7 +158,7 @@ class Lane {
     }
   }
 
-  bool collect(const Results& results, Outputs& outputs) {
+  bool collect(IValues results, Outputs& outputs) {
     bool gave_floats = false;
     for (const at::Tensor& plain : written_) {
       if (is_scannable(plain)) {
@@ -257,8 +255,7 @@ class Lane {
   Tensors written_;
 };
 
-Sources enter_computation(Thread& thread, const Call& call, const Results& results,
-                          bool made_nodes) {
+Sources enter_computation(Thread& thread, const Call& call, IValues results, bool made_nodes) {
   LazyLedger ledger;
   std::vector<Operand> sources;
   bool gave_floats = false;
@@ -279,7 +276,7 @@ void read_before_overwrite(Call& call) {
   }
 }
 
-Sources enter_effects(Thread& thread, const Call& call, const Results& results, bool made_nodes) {
+Sources enter_effects(Thread& thread, const Call& call, IValues results, bool made_nodes) {
   if (results.empty() && std::uncaught_exceptions() > call.exceptions) {
     note_refusal(*OpenLedger(), call);
   } else if (call.facts->role == Role::Compute) {

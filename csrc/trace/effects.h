@@ -10,7 +10,6 @@ namespace anomaly::trace {
 void read_before_overwrite(Call& call);
 
 // At its end. If it `made_nodes`, returns the suspects that could spoil their results.
-Sources enter_effects(Thread& thread, const Call& call, const std::vector<c10::IValue>& results,
-                      bool made_nodes);
+Sources enter_effects(Thread& thread, const Call& call, IValues results, bool made_nodes);
 
 }  // namespace anomaly::trace

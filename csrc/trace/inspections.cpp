@@ -36,7 +36,7 @@ void log_inspection(const Call& call, Values values, bool refused) {
 
 }  // namespace
 
-void note_inspection(Ledger& ledger, const Call& call, const std::vector<c10::IValue>& results) {
+void note_inspection(Ledger& ledger, const Call& call, IValues results) {
   Values values = read_arguments(call, [&](auto& plain) { return read_if_suspect(ledger, plain); });
   if (values.empty()) return;
   if (results.size() == 1 && results[0].isDouble() && std::isnan(results[0].toDouble())) {

@@ -15,7 +15,7 @@ struct Inspection {
 };
 
 // The ledger is open for all of these.
-void note_inspection(Ledger& ledger, const Call& call, const std::vector<c10::IValue>& results);
+void note_inspection(Ledger& ledger, const Call& call, IValues results);
 void note_refusal(Ledger& ledger, const Call& call);
 std::vector<Inspection> recent_inspections();  // newest first
 void forget_inspections();

@@ -35,7 +35,12 @@ void open_call(Thread& thread, const at::RecordFunction& record, const OpFacts* 
   call.first_sequence_nr = sequence_nr;
   call.exceptions = std::uncaught_exceptions();
   call.transparent = call.writes = false;
-  if (facts) begin_call(call, record);
+  call.in_formula = is_formula_op(thread, record);
+  if (!call.in_formula) {
+    begin_call(call, record);
+  } else if (Memory::has_suspects() && mode.scanning) {
+    note_formula_reads(thread.running.back(), arguments_of(record, *facts));
+  }
   if (!call.transparent) listener.opaque_op = &record;
 }
 
@@ -58,11 +63,7 @@ void begin_record(Thread& thread, const at::RecordFunction& record) {
   } else if (compat::is_engine_record(record.name())) {
     begin_node(thread, record);
   } else if (const OpFacts* facts = facts_of(record)) {
-    bool in_formula = is_formula_op(thread, record);
-    if (in_formula && Memory::has_suspects() && mode.scanning) {
-      note_formula_reads(thread.running.back(), record.inputs());
-    }
-    open_call(thread, record, in_formula ? nullptr : facts);
+    open_call(thread, record, facts);
   } else if (record.seqNr() >= 0) {
     begin_function(thread, record);
   }

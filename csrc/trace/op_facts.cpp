@@ -97,6 +97,7 @@ OpFacts work_out(const c10::FunctionSchema& schema) {
   for (const c10::Argument& result : schema.returns()) {
     facts.may_alias |= result.alias_info() && !result.alias_info()->isWrite();
   }
+  facts.results = schema.returns().size();
   std::string_view stem = facts.name;
   if (!remove_prefix(stem, "aten::")) {
     facts.role = role_outside_aten(stem);
@@ -136,7 +137,7 @@ const OpFacts* look_up(const at::RecordFunction& record) {
 bool still_describes(const OpFacts& facts, const at::RecordFunction& record) {
   return !facts.custom || (std::strcmp(facts.name, record.name()) == 0 &&
                            std::strcmp(facts.overload, record.overload_name()) == 0 &&
-                           facts.arguments.size() == record.inputs().size());
+                           facts.arguments.size() <= record.inputs().size());
 }
 
 }  // namespace

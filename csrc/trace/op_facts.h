@@ -34,7 +34,24 @@ struct OpFacts {
   bool may_alias = false;
   int training_flag = -1;  // the argument that must be true for it to write
   std::vector<ArgumentFacts> arguments;
+  size_t results = 0;
 };
+
+using IValues = c10::ArrayRef<c10::IValue>;
+
+// A boxed call shows its caller's whole stack, with the op's own values at the end.
+inline IValues last_of(const c10::IValue* values, size_t size, size_t own) {
+  return size < own ? IValues() : IValues(values + size - own, own);
+}
+
+inline IValues arguments_of(const at::RecordFunction& record, const OpFacts& facts) {
+  return last_of(record.inputs().data(), record.inputs().size(), facts.arguments.size());
+}
+
+// Empty if the op threw.
+inline IValues results_of(const at::RecordFunction& record, const OpFacts& facts) {
+  return last_of(record.outputs().data(), record.outputs().size(), facts.results);
+}
 
 // Null for a record that is no operator. Any thread; the facts live for ever.
 const OpFacts* facts_of(const at::RecordFunction& record);

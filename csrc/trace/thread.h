@@ -20,9 +20,10 @@ struct Call {
   };
 
   const at::RecordFunction* record = nullptr;
-  const OpFacts* facts = nullptr;  // null inside a backward formula
+  const OpFacts* facts = nullptr;
   uint64_t first_sequence_nr = 0;
   int exceptions = 0;
+  bool in_formula = false;   // only its nodes matter
   bool transparent = false;  // the ops inside it are traced too
   bool writes = false;
   size_t lanes = 1;

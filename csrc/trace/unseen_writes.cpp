@@ -9,7 +9,7 @@ namespace anomaly::trace {
 namespace {
 
 // The arguments that the op writes to, and its new results.
-Tensors targets_of(const Call& call, const std::vector<c10::IValue>& results) {
+Tensors targets_of(const Call& call, IValues results) {
   Tensors targets;
   auto append = [&](const at::Tensor& tensor) {
     for_each_scannable(tensor, [&](const at::Tensor& plain) { targets.push_back(plain); });
@@ -74,7 +74,7 @@ void expect_literal(Thread& thread, const Call& call, const at::Tensor& plain) {
 
 }  // namespace
 
-void enter_unscanned(Thread& thread, const Call& call, const std::vector<c10::IValue>& results) {
+void enter_unscanned(Thread& thread, const Call& call, IValues results) {
   Role role = call.facts->role;
   if (role == Role::Bookkeep || (role == Role::Fill && !call.writes)) return;
   Tensors targets = targets_of(call, results);

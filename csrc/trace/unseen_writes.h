@@ -7,6 +7,6 @@
 namespace anomaly::trace {
 
 // For every role but Compute.
-void enter_unscanned(Thread& thread, const Call& call, const std::vector<c10::IValue>& results);
+void enter_unscanned(Thread& thread, const Call& call, IValues results);
 
 }  // namespace anomaly::trace
