@@ -81,3 +81,51 @@ def saved_by(node: Any) -> list[tuple[str, torch.Tensor | float]]:
                 if isinstance(number := getattr(node, attribute), int | float):
                     saved.append((attribute.removeprefix("_saved_"), float(number)))
     return saved
+
+
+# What Guard needs
+
+# The name under which torch.compile's wrapper holds the module.
+COMPILED_CHILD = "_orig_mod"
+
+
+def tables_of(module: torch.nn.Module) -> tuple[Any, Any, Any]:
+    """Its own children, parameters and buffers, by name. Live dicts, but for a script module."""
+    return module._modules, module._parameters, module._buffers
+
+
+def versions_of(tensors: list[torch.Tensor]) -> list[int]:
+    """Each goes up when an op writes to the tensor in place."""
+    return [tensor._version for tensor in tensors]
+
+
+def copy_each(targets: list[torch.Tensor], sources: list[Any]) -> None:
+    torch._foreach_copy_(targets, sources)
+
+
+def call_within(module: torch.nn.Module, function: Callable[[], Any]) -> Any:
+    """Calls `function` under a MODULE_CALL frame of `module`, and runs none of its hooks."""
+    own = vars(module)
+
+    def instead_of_forward() -> Any:
+        del own["_call_impl"]
+        own["_compiled_call_impl"] = compiled
+        return function()
+
+    compiled = module._compiled_call_impl
+    own.update(_call_impl=instead_of_forward, _compiled_call_impl=None)
+    return module._wrapped_call_impl()
+
+
+def scale_in_gradients(scaler: Any, optimizers: list[Any]) -> torch.Tensor | None:
+    """A GradScaler's scale, with no wait for the device. None if it has unscaled the gradients."""
+    states = getattr(scaler, "_per_optimizer_states", {})
+    stages = (states[id(each)]["stage"] for each in optimizers if id(each) in states)
+    unscaled = any(stage.name == "UNSCALED" for stage in stages)
+    return None if unscaled else getattr(scaler, "_scale", None)
+
+
+def forget_unscaling(scaler: Any, optimizers: list[Any]) -> None:
+    """Does what `scaler.update()` does for the next `unscale_`, and leaves the scale alone."""
+    for optimizer in optimizers:
+        getattr(scaler, "_per_optimizer_states", {}).pop(id(optimizer), None)

@@ -54,6 +54,7 @@ class TensorFacts:
     counts: dict[Kind, int | None] = field(default_factory=dict)  # None: some, but not counted
     index: tuple[int, ...] | None = None  # of the first bad element, if the tensor was still there
     largest: float | None = None  # finite magnitude
+    last_index: tuple[int, ...] | None = None  # of the last bad element, if it was looked for
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,28 @@ from typing import Any
 from .._errors import AnomalyWarning
 from .._report.data import Report
 from ._base import Callback, Run, listed_callables
+from ._outputs import JsonLines
+from ._preprocessors import is_milestone
 from ._rank import current_rank
 
 CallbackLike = Callback | Callable[[Report], object]
+
+_LOGGED_IN_FULL = 100  # occurrences of one fault
+
+
+def with_log(callbacks: list[CallbackLike], logdir: Path | None) -> list[CallbackLike]:
+    """Adds the log of a run that has a logdir, unless one of the callbacks writes it already."""
+    logs = [each.directory.resolve(logdir) for each in callbacks if isinstance(each, JsonLines)]
+    if logdir is None or logdir in logs:
+        return callbacks
+    return [JsonLines(preprocessors=[_worth_logging]), *callbacks]
+
+
+def _worth_logging(report: Report) -> Report | None:
+    """A fault that comes on every step must not fill the disk."""
+    count = report.occurrences
+    wanted = count <= _LOGGED_IN_FULL or is_milestone(count) or report.action == "raise"
+    return report if wanted else None
 
 
 def warn_of_trouble(text: str) -> None:

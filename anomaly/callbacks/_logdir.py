@@ -20,9 +20,12 @@ class LogDirectory:
             raise ValueError(f"logdir must be a local folder, not the address {path}.")
         self._chosen = None if path is None else Path(path)
 
-    def create(self, default: Path | None = None) -> Path:
+    def resolve(self, default: Path | None = None) -> Path:
         """Returns an absolute path, which a later chdir cannot move."""
-        path = (self._chosen or default or _FALLBACK).expanduser().absolute()
+        return (self._chosen or default or _FALLBACK).expanduser().absolute()
+
+    def create(self, default: Path | None = None) -> Path:
+        path = self.resolve(default)
         try:
             path.mkdir(parents=True, exist_ok=True)
         except (FileExistsError, NotADirectoryError):

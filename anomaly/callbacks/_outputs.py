@@ -45,17 +45,17 @@ class _FileOutput(_Output):
         repeats: bool = True,
     ) -> None:
         super().__init__(preprocessors=preprocessors, ranks=ranks, repeats=repeats)
-        self._directory = LogDirectory(logdir)
+        self.directory = LogDirectory(logdir)
         self.logdir: Path | None = None  # known from the start of a run
 
     def on_start(self, run: Run) -> None:
         super().on_start(run)
         if self._writes:
-            self.logdir = self._directory.create(run.logdir)
+            self.logdir = self.directory.create(run.logdir)
 
     def _folder(self) -> Path:
         """Made again if need be, since weeks may pass between the start and a report."""
-        return LogDirectory(self.logdir).create() if self.logdir else self._directory.create()
+        return LogDirectory(self.logdir).create() if self.logdir else self.directory.create()
 
 
 class Console(_Output):

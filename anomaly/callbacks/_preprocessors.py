@@ -43,6 +43,11 @@ def fault_of(report: Report) -> Hashable:
     return origin.phase, origin.op, origin.module, origin.name, frame and (frame.file, frame.line)
 
 
+def is_milestone(occurrences: int) -> bool:
+    """1, 10, 100 and so on."""
+    return str(occurrences).rstrip("0") == "1"
+
+
 class DropKeys:
     """Empties these keys of `to_dict()`, such as "history" or "origin.frames.source"."""
 

@@ -2,6 +2,7 @@
 
 #include "python/exporter.h"
 #include "python/host.h"
+#include "python/watch.h"
 #include "scan/cpu.h"
 #include "trace/failure.h"
 #include "trace/inspections.h"
@@ -270,6 +271,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   bind_mode(module);
   bind_spans(module);
   bind_queries(module);
+  bind_watch(module);
   module.def("tally", tally_each);
   module.def("scan_method", scan_method);
   module.def("host_reads", anomaly::device::host_reads);

@@ -1,0 +1,103 @@
+"""A copy of a model's buffers, to go back to."""
+
+from collections import defaultdict
+from typing import Any, TypeGuard
+
+import torch
+from torch import Tensor
+
+from .. import _torch
+from .roster import BufferSlot, held_in
+
+# Larger tables of integers are quantized weights. They do not change, and there is no room for two.
+_LARGEST_INTEGER_TABLE = 2**20  # elements
+_SETTINGS = (bool, int, float, type(None))
+
+
+class BufferSnapshot:
+    """Can be taken again and again, and then reuses its memory.
+
+    It copies every time: batch_norm and writes through `.data` leave no trace in a version counter.
+    """
+
+    def __init__(self) -> None:
+        self._slots: list[BufferSlot] = []
+        self._held: list[Tensor | None] = []
+        self._attributes: dict[Any, dict[str, Any]] = {}
+        self._layout: list[Any] = []
+        self._copies: dict[int, Tensor] = {}  # by position among the slots
+        self._alike: list[tuple[list[int], list[Tensor]]] = []  # what one fused copy can do
+
+    def take(self, slots: list[BufferSlot]) -> None:
+        self._slots = slots
+        if not slots:
+            return
+        held = self._held = [held_in(slot) for slot in slots]
+        owners = {id(slot.owner): slot.owner for slot in slots}
+        self._attributes = {key: vars(owner).copy() for key, owner in owners.items()}
+        layout = [(t.shape, t.dtype, t.device) if _is_copied(t) else None for t in held]
+        with torch.no_grad():
+            if layout != self._layout:
+                self._allocate(layout)
+            for positions, copies in self._alike:
+                _torch.copy_each(copies, [held[position] for position in positions])
+
+    def release(self) -> None:
+        """A buffer that was replaced may have a graph, which must not outlive the step."""
+        self._slots, self._held, self._attributes = [], [], {}
+
+    def values(self) -> dict[str, Tensor]:
+        names = (slot.name for slot in self._slots)
+        return {name: self._copies[i] for i, name in enumerate(names) if i in self._copies}
+
+    def restore(self) -> None:
+        for position, (slot, tensor) in enumerate(zip(self._slots, self._held, strict=True)):
+            saved, now = self._copies.get(position), held_in(slot)
+            if tensor is None and slot.lazy:
+                continue
+            shape = None if saved is None else saved.shape
+            if _is_copied(now) and now.shape != shape:
+                self._restore_settings(slot)
+            if now is not tensor:
+                slot.table[slot.key] = tensor
+            if tensor is not None and saved is not None:
+                write_back(tensor, saved)
+
+    def _restore_settings(self, slot: BufferSlot) -> None:
+        """A module that grows a cache also notes its size, and the two must go back together."""
+        before = self._attributes[id(slot.owner)].items()
+        vars(slot.owner).update({k: value for k, value in before if isinstance(value, _SETTINGS)})
+
+    def _allocate(self, layout: list[Any]) -> None:
+        self._layout, self._copies = layout, {}
+        alike = defaultdict(list)
+        for position, tensor in enumerate(self._held):
+            if tensor is not None and layout[position]:
+                with torch.inference_mode(False):
+                    self._copies[position] = torch.empty_like(tensor, requires_grad=False)
+                alike[tensor.dtype, tensor.device].append(position)
+        self._alike = [(group, [self._copies[i] for i in group]) for group in alike.values()]
+
+
+def write_back(tensor: Tensor, saved: Tensor) -> None:
+    """Leaves alone what has not changed, which may be read-only, expanded or part of a graph."""
+    with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+        if (tensor.shape, tensor.dtype, tensor.device) != (saved.shape, saved.dtype, saved.device):
+            tensor.data = saved.clone()
+        elif not torch.equal(_bytes_of(tensor), _bytes_of(saved)):
+            tensor.detach().copy_(saved)
+
+
+def can_be_copied(tensor: Tensor) -> bool:
+    plain = type(tensor) is Tensor and tensor.layout is torch.strided
+    return plain and not (tensor.is_meta or tensor.is_quantized or tensor.is_nested)
+
+
+def _is_copied(tensor: Tensor | None) -> TypeGuard[Tensor]:
+    if tensor is None or not can_be_copied(tensor):
+        return False
+    return tensor.is_floating_point() or tensor.numel() <= _LARGEST_INTEGER_TABLE
+
+
+def _bytes_of(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)

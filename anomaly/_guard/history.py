@@ -1,0 +1,84 @@
+"""The loss and the largest gradients of the last steps, and what they say of a fault."""
+
+import math
+import statistics
+from array import array
+from collections import deque
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from .._report.data import History
+from .watch import Loss, Scan
+
+_STEPS = 100
+_PARAMETERS_SHOWN = 6
+_RISEN, _BLOWN_UP = 3, 10  # times a curve's usual level
+
+
+class _Row(NamedTuple):
+    step: int
+    losses: list[Loss | None]
+    names: list[str]
+    largest: bytes
+
+    def loss(self) -> float:
+        losses = [float(loss) for loss in self.losses if loss is not None]
+        return sum(losses) / len(losses) if losses else math.nan
+
+    def gradients(self) -> dict[str, float]:
+        magnitudes = array("d", self.largest)
+        scale = magnitudes[len(self.names)] or 1.0
+        return {name: value / scale for name, value in zip(self.names, magnitudes, strict=False)}
+
+
+class Chronicle:
+    """Keeps the scans as they came. All the work waits until there is a report."""
+
+    def __init__(self) -> None:
+        self._rows: deque[tuple[int, list[Loss | None], list[str], bytes]] = deque(maxlen=_STEPS)
+
+    def add(self, step: int, losses: list[Loss | None], scan: Scan) -> None:
+        """The scan's gauge is the loss scale that the gradients carry, if they carry one."""
+        self._rows.append((step, losses, scan.names, scan.largest))
+
+    def history(self) -> History | None:
+        rows = [_Row(*row) for row in self._rows]
+        if not rows:
+            return None
+        gradients = [row.gradients() for row in rows]
+        curves = {name: [each.get(name, 0.0) for each in gradients] for name in rows[-1].names}
+        before = [
+            position
+            for position, each in enumerate(gradients[:-1])
+            if each and all(map(math.isfinite, each.values()))
+        ]
+        lead_ups = {name: [curve[i] for i in before] for name, curve in curves.items()}
+        growing = _onset([max(gradients[i].values()) for i in before]) is not None
+        onsets = {
+            name: (onset, -values[onset] / _usual(values))
+            for name, values in lead_ups.items()
+            if growing and (onset := _onset(values)) is not None
+        }
+        first = min(onsets, key=onsets.__getitem__, default=None)
+        shown = sorted(curves, key=lambda name: (name != first, -max(lead_ups[name], default=0)))
+        return History(
+            steps=tuple(row.step for row in rows),
+            loss=tuple(row.loss() for row in rows),
+            gradients={name: tuple(curves[name]) for name in shown[:_PARAMETERS_SHOWN]},
+            trend="growing" if growing else "sudden" if len(before) >= 3 else "unknown",
+            first_to_grow=first,
+        )
+
+
+def _usual(values: Sequence[float]) -> float:
+    return statistics.median_low(values[: max(1, len(values) // 3)])
+
+
+def _onset(values: Sequence[float]) -> int | None:
+    """Where a rise began that lasted to the end, took two steps or more and became a blow-up."""
+    if len(values) < 3 or not (usual := _usual(values)) or max(values[-2:]) < _BLOWN_UP * usual:
+        return None
+    onset = len(values)
+    while onset and values[onset - 1] > _RISEN * usual:
+        onset -= 1
+    return onset if onset <= len(values) - 2 else None

@@ -1,0 +1,121 @@
+"""The micro-batches of one step, each with all that it takes to run it again."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from . import batch
+from .buffers import BufferSnapshot
+from .randomness import RandomState, random_state
+from .roster import Roster
+from .watch import Loss
+
+
+@dataclass(slots=True)
+class MicroBatch:
+    function: Callable[..., Any]
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+    random: RandomState
+    autocast: dict[str, torch.dtype]  # by device type, where it was on
+    loss: Loss | None = None
+
+    def spare(self) -> Self:
+        """A copy to run, since the function may change its batch."""
+        return replace(self, args=batch.copy_of(self.args), kwargs=batch.copy_of(self.kwargs))
+
+    def run_again(self) -> Any:
+        self.random.restore()
+        with _autocast(self.autocast), torch.inference_mode(False), torch.enable_grad():
+            return self.function(*self.args, **self.kwargs)
+
+    def tensors(self) -> list[Tensor]:
+        return batch.tensors_in((self.args, self.kwargs))
+
+
+class Recording:
+    def __init__(self) -> None:
+        self.micro_batches: list[MicroBatch] = []
+        self.buffers = BufferSnapshot()  # as they were before the first micro-batch
+        self._roster: Roster
+
+    def begin(self, roster: Roster) -> None:
+        self._roster = roster
+        self.buffers.take(roster.slots)
+
+    def add(
+        self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> MicroBatch:
+        roster = self._roster
+        autocast = {}
+        for device in (_CPU, *roster.accelerators):
+            if torch.is_autocast_enabled(device.type):
+                autocast[device.type] = torch.get_autocast_dtype(device.type)
+        micro_batch = MicroBatch(
+            function,
+            batch.copy_of(args),
+            kwargs and batch.copy_of(kwargs),
+            random_state(roster.accelerators, roster.generators),
+            autocast,
+        )
+        self.micro_batches.append(micro_batch)
+        return micro_batch
+
+    def clear(self) -> None:
+        self.micro_batches = []
+        self.buffers.release()
+
+    def obstacle(self) -> str | None:
+        """Why this cannot be run again, if it cannot."""
+        if not self.micro_batches:
+            return "no forward and backward pass went through guard.run()"
+        if any(batch.holds_iterator((m.args, m.kwargs)) for m in self.micro_batches):
+            return "its batch is an iterator, and a replay would use up more of it"
+        return None
+
+
+_CPU = torch.device("cpu")
+
+
+def loss_in(result: Any) -> Any:
+    """The scalar that a step's function gave, alone, first in a tuple or under the name "loss"."""
+    if not isinstance(result, Tensor):
+        if isinstance(result, Mapping):
+            result = result.get("loss")
+        elif isinstance(result, tuple | list) and result and not hasattr(result, "loss"):
+            result = result[0]
+        else:
+            result = getattr(result, "loss", result)
+    if isinstance(result, Tensor):
+        return result if result.numel() == 1 and result.is_floating_point() else None
+    return float(result) if isinstance(result, float | np.floating) else None
+
+
+def keep_loss(result: Any) -> Loss | None:
+    """Keeps no graph, does not wait for a device, and is safe from later changes in place."""
+    loss = loss_in(result)
+    if not isinstance(loss, Tensor):
+        return loss  # type: ignore[no-any-return]
+    if type(loss) is Tensor and loss.is_cpu and not loss.dim():
+        return loss.tolist()  # type: ignore[return-value]
+    loss = loss.detach()
+    return (loss.to_local() if hasattr(loss, "to_local") else loss).clone()
+
+
+@contextmanager
+def _autocast(dtypes: dict[str, torch.dtype]) -> Iterator[None]:
+    accelerator = torch.accelerator.current_accelerator()
+    with ExitStack() as stack:
+        for device_type in {"cpu", *dtypes, *([accelerator.type] if accelerator else [])}:
+            if device_type in dtypes or torch.is_autocast_enabled(device_type):
+                dtype = dtypes.get(device_type)
+                stack.enter_context(torch.autocast(device_type, dtype, enabled=dtype is not None))
+        # Weights that were cast before would hide an overflow in the cast.
+        torch.clear_autocast_cache()
+        stack.callback(torch.clear_autocast_cache)
+        yield

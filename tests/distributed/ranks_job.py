@@ -1,0 +1,157 @@
+"""One rank of a gloo job that goes through every scenario, and saves what it saw in each."""
+
+import json
+import sys
+import warnings
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+import anomaly
+from guard.networks import Loop, Net, batch
+
+GUILTY = 1
+
+
+def wrapped(how):
+    torch.manual_seed(0)
+    model = Net()
+    if how == "fsdp":
+        mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+        for module in (model.first, model.rest, model):
+            fully_shard(module, mesh=mesh)
+        return model
+    options = {
+        "ddp": {},
+        "static": {"static_graph": True},
+        "views": {"gradient_as_bucket_view": True, "find_unused_parameters": True},
+    }
+    return DistributedDataParallel(model, **options[how])
+
+
+def my_batch(step, fault=None, guilty=(GUILTY,)):
+    rank = dist.get_rank()
+    return batch(100 * step + rank, fault if rank in guilty else None)
+
+
+def weights_of(model):
+    whole = (p.full_tensor() if hasattr(p, "full_tensor") else p for p in model.parameters())
+    return torch.cat([weight.detach().flatten() for weight in whole]).tolist()
+
+
+def outcome(loop, answers):
+    reports = [report.to_dict() for report in loop.reports]
+    return {"answers": answers, "reports": reports, "weights": weights_of(loop.model)}
+
+
+def skip(folder, how, fault, bad_step=1):
+    steps = [[my_batch(s), my_batch(s + 10, fault if s == bad_step else None)] for s in range(4)]
+    loop = Loop(wrapped(how), on_anomaly="skip", logdir=folder)
+    result = outcome(loop, [loop.step(*batches) for batches in steps])
+
+    model = wrapped(how)
+    torch.manual_seed(0)
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+    for step, batches in enumerate(steps):
+        optimizer.zero_grad()
+        for x in batches:
+            model(x).mean().backward()
+        if step != bad_step:
+            optimizer.step()
+    return result | {"left_out": weights_of(model)}
+
+
+def raise_together(folder, how):
+    loop = Loop(wrapped(how))
+    try:
+        loop.step(my_batch(0, "forward"))
+    except anomaly.AnomalyError as error:
+        return outcome(loop, [error.report.rank, loop.step(my_batch(1))])
+    return None
+
+
+def repeats(folder):
+    loop = Loop(wrapped("ddp"), on_anomaly="skip")
+    answers = [loop.step(my_batch(step, "forward", [1 if step < 6 else 0])) for step in range(7)]
+    return outcome(loop, answers) | {"replays": sum(loop.calls)}
+
+
+def all_guilty(folder):
+    loop = Loop(wrapped("ddp"), on_anomaly="skip")
+    return outcome(loop, [loop.step(my_batch(0, "forward", range(4)))])
+
+
+def flaky(folder):
+    loop = Loop(wrapped("ddp"), on_anomaly="skip")
+    loop.guard.run(loop.forward_backward, my_batch(0))
+    if dist.get_rank() == GUILTY:
+        loop.model.module.gain.grad.fill_(torch.nan)
+    return outcome(loop, [loop.guard.check(), loop.step(my_batch(1))])
+
+
+class Gathering(nn.Linear):
+    def forward(self, x):
+        mine = x.log()
+        everyones = [torch.empty_like(mine) for _ in range(dist.get_world_size())]
+        dist.all_gather(everyones, mine)
+        return super().forward(torch.cat(everyones))
+
+
+def gathered(folder):
+    loop = Loop(DistributedDataParallel(Gathering(4, 1)), on_anomaly="skip")
+    sign = -1.0 if dist.get_rank() == GUILTY else 1.0
+    return outcome(loop, [loop.step(torch.full((2, 4), sign)), loop.step(torch.ones(2, 4))])
+
+
+def healthy_collectives(folder):
+    loop = Loop(wrapped("ddp"))
+    loop.guard.run(loop.forward_backward, my_batch(0))
+    with torch.profiler.profile() as profile:
+        loop.guard.check()
+    return [event.name for event in profile.events() if event.name.startswith("c10d::")]
+
+
+def detect(folder, how):
+    model, reports = wrapped(how), []
+    optimizer = torch.optim.AdamW(model.parameters())
+    with anomaly.detect_anomaly(on_anomaly="warn", callbacks=[reports.append]):
+        model(my_batch(0)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        healthy = not reports
+        model(my_batch(1, "backward")).backward()
+    return {"healthy": healthy, "reports": [report.to_dict() for report in reports]}
+
+
+SCENARIOS = [
+    *((skip, how, fault) for how in ("ddp", "fsdp") for fault in ("forward", "backward", "input")),
+    (skip, "views", "backward"),
+    (skip, "static", "forward"),
+    (skip, "static", "forward", 0),
+    *((scenario, how) for scenario in (raise_together, detect) for how in ("ddp", "fsdp")),
+    *((scenario,) for scenario in (repeats, all_guilty, flaky, gathered, healthy_collectives)),
+]
+
+
+def main(folder, rank, size):
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    address = f"file://{folder / 'store'}"
+    dist.init_process_group("gloo", address, timedelta(seconds=120), size, rank)
+    results = {}
+    for scenario, *arguments in SCENARIOS:
+        name = "-".join(map(str, [scenario.__name__, *arguments]))
+        results[name] = scenario(folder / name, *arguments)
+    (folder / f"{rank}.json").write_text(json.dumps(results))
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]))
