@@ -1,0 +1,49 @@
+"""What the integrations have in common."""
+
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+from .._errors import AnomalyWarning
+from .._guard.guard import validate_options
+from ..callbacks import LogDirectory
+from ..callbacks._base import listed_callables
+from ..callbacks._logdir import PathLike
+
+
+def guard_options(
+    on_anomaly: str,
+    logdir: PathLike | None,
+    callbacks: Iterable[Any],
+    max_skips: int,
+    max_bundles: int,
+) -> dict[str, Any]:
+    """Refuses bad options now, although the Guard is made only when training starts."""
+    validate_options(on_anomaly, max_skips, max_bundles)
+    return {
+        "on_anomaly": on_anomaly,
+        "logdir": None if logdir is None else LogDirectory(logdir).resolve(),
+        "callbacks": listed_callables(callbacks, "callbacks"),
+        "max_skips": max_skips,
+        "max_bundles": max_bundles,
+    }
+
+
+def local_or_none(folder: PathLike | None) -> PathLike | None:
+    """A trainer's own folder may be in a bucket, where a log cannot be appended to."""
+    if "://" not in str(folder):
+        return folder
+    warnings.warn(
+        f"anomaly will write no log or bundle: {folder} is not a local folder. Pass logdir.",
+        AnomalyWarning,
+        stacklevel=2,
+    )
+    return None
+
+
+def say_unguarded(setup: str, advice: str) -> None:
+    warnings.warn(
+        f"anomaly cannot guard {setup}, so this run is NOT guarded. {advice}",
+        AnomalyWarning,
+        stacklevel=2,
+    )

@@ -1,0 +1,226 @@
+import math
+import os
+import pickle
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+from anomaly import AnomalyError, AnomalyWarning
+from guard.networks import (
+    KINK,
+    OVERFLOW,
+    Net,
+    assert_identical,
+    batch,
+    is_finite,
+    logged,
+    source_of,
+)
+
+L = pytest.importorskip("lightning.pytorch")
+torchmetrics = pytest.importorskip("torchmetrics")
+
+from anomaly.integrations.lightning import AnomalyCallback  # noqa: E402
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore::anomaly.AnomalyWarning", "ignore::UserWarning"),
+]
+
+
+def make_module(package=L, fused=False, lr=0.01):
+    class Module(package.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = Net()
+            self.error = torchmetrics.MeanAbsoluteError()
+            self.steps, self.backwards = [], 0
+
+        def training_step(self, x, index):
+            loss = self.net(x)
+            self.steps.append(index)
+            self.error(loss[None], torch.zeros(1))
+            self.log("loss", loss, on_step=True, on_epoch=True)
+            self.log_dict({"error": self.error}, on_step=False, on_epoch=True)
+            return {"loss": loss}
+
+        def on_after_backward(self):
+            self.backwards += 1
+
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters(), lr, fused=fused)
+
+    torch.manual_seed(0)
+    return Module()
+
+
+def loader(fault=None, at=2, count=6):
+    return DataLoader([batch(i, fault if i == at else None) for i in range(count)], batch_size=None)
+
+
+def make_trainer(folder, *callbacks, package=L, **options):
+    defaults = {
+        "max_epochs": 1,
+        "accelerator": "cpu",
+        "logger": False,
+        "enable_checkpointing": any(hasattr(callback, "save_top_k") for callback in callbacks),
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+    }
+    return package.Trainer(default_root_dir=folder, callbacks=list(callbacks), **defaults | options)
+
+
+def scaled(init_scale=8.0):
+    scaler = torch.amp.GradScaler("cpu", init_scale)
+    return {"plugins": [L.plugins.MixedPrecision("16-mixed", "cpu", scaler)]}
+
+
+@pytest.mark.parametrize("name", ["lightning.pytorch", "pytorch_lightning"])
+def test_a_bad_batch_raises_with_its_line_under_either_package(tmp_path, name):
+    package = pytest.importorskip(name)
+    module, callback = make_module(package), AnomalyCallback()
+    logger = package.loggers.CSVLogger(tmp_path)
+    trainer = make_trainer(tmp_path, callback, package=package, logger=logger)
+    with pytest.raises(AnomalyError) as caught:
+        trainer.fit(module, loader("forward"))
+    report = caught.value.report
+    assert (report.step, report.origin.phase, report.origin.module) == (2, "forward", "net.head")
+    assert source_of(report) == source_of(callback.last_report) == OVERFLOW
+    assert isinstance(callback, package.Callback)
+    assert len(logged(tmp_path / "lightning_logs" / "version_0")) == 1
+    assert is_finite(module)
+    assert not {"training_step", "optimizer_step"} & vars(trainer.strategy).keys()
+
+
+@pytest.mark.parametrize(
+    ("fault", "fused", "options"),
+    [
+        ("backward", False, lambda: {"gradient_clip_val": 1.0}),
+        ("backward", False, lambda: {"gradient_clip_val": 1.0, "gradient_clip_algorithm": "value"}),
+        ("backward", False, lambda: {"precision": "bf16-mixed"}),
+        ("forward", False, lambda: scaled() | {"gradient_clip_val": 1.0}),
+        ("forward", True, scaled),
+    ],
+)
+def test_a_bad_window_is_skipped_and_nothing_runs_twice(tmp_path, fault, fused, options):
+    module = make_module(fused=fused)
+    callback = AnomalyCallback(on_anomaly="skip")
+    trainer = make_trainer(tmp_path, callback, accumulate_grad_batches=2, **options())
+    trainer.fit(module, loader(fault))
+    (report,) = logged(tmp_path)
+    assert (report.step, report.micro_batch, report.sample) == (1, 0, 2)
+    assert source_of(report) == (KINK if fault == "backward" else OVERFLOW)
+    assert is_finite(module)
+    assert (module.steps, module.backwards) == (list(range(6)), 6)
+    assert [state["step"] for state in trainer.optimizers[0].state.values()] == [2] * 7
+
+
+def test_a_healthy_fit_is_unchanged(tmp_path):
+    states = []
+    for callbacks in ([], [AnomalyCallback(on_anomaly="skip")]):
+        module = make_module()
+        trainer = make_trainer(tmp_path, *callbacks, max_epochs=2, accumulate_grad_batches=4)
+        trainer.fit(module, loader())
+        states.append((module.state_dict(), trainer.callback_metrics))
+    assert_identical(*states)
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_scalers_overflows_are_no_anomaly(tmp_path):
+    callback = AnomalyCallback()
+    trainer = make_trainer(tmp_path, callback, **scaled(2.0**30))
+    trainer.fit(make_module(), loader())
+    assert (callback.last_report, trainer.precision_plugin.scaler.get_scale()) == (None, 2**24)
+
+
+@pytest.mark.parametrize("at", [0, 2, 5])
+def test_a_skipped_loss_spoils_no_metric_and_stops_no_run(tmp_path, at):
+    stoppers = [
+        L.callbacks.EarlyStopping(name, patience=9) for name in ("loss_epoch", "loss_step", "error")
+    ]
+    callback = AnomalyCallback(on_anomaly="skip")
+    trainer = make_trainer(tmp_path, *stoppers, callback, max_epochs=3, accumulate_grad_batches=2)
+    trainer.fit(make_module(), loader("forward", at))
+    assert (trainer.current_epoch, callback.last_report.occurrences) == (3, 3)
+    metrics = trainer.callback_metrics
+    assert metrics["loss_epoch"].item() == pytest.approx(metrics["error"].item())
+
+
+@pytest.mark.parametrize("policy", ["raise", "skip"])
+def test_weights_that_the_optimizer_spoiled_are_never_saved(tmp_path, policy):
+    saver = L.callbacks.ModelCheckpoint(every_n_train_steps=1, save_last=True)
+    trainer = make_trainer(tmp_path, saver, AnomalyCallback(on_anomaly=policy))
+    with pytest.raises(AnomalyError) as caught:
+        trainer.fit(make_module(lr=math.inf), loader())
+    assert caught.value.report.origin.phase == "optimizer"
+    assert not list(tmp_path.rglob("*.ckpt"))
+
+
+def test_under_warn_the_last_good_checkpoint_stays(tmp_path):
+    saver = L.callbacks.ModelCheckpoint(every_n_train_steps=1, save_last=True)
+    trainer = make_trainer(tmp_path, saver, AnomalyCallback(on_anomaly="warn"))
+    trainer.fit(make_module(), loader("forward"))
+    assert trainer.global_step == 6
+    assert [torch.load(path)["global_step"] for path in tmp_path.rglob("*.ckpt")] == [2, 2]
+
+
+def test_its_state_survives_a_resume(tmp_path):
+    saver = L.callbacks.ModelCheckpoint()
+    make_trainer(tmp_path, saver, AnomalyCallback("skip")).fit(make_module(), loader("forward"))
+    callback = pickle.loads(pickle.dumps(AnomalyCallback("skip")))
+    trainer = make_trainer(tmp_path, callback, max_epochs=2)
+    trainer.fit(make_module(), loader("forward"), ckpt_path=saver.best_model_path)
+    assert [(report.step, report.occurrences) for report in logged(tmp_path)] == [(2, 1), (8, 2)]
+
+
+def test_a_step_that_returns_none_and_lbfgs_are_healthy(tmp_path):
+    module, callback = make_module(), AnomalyCallback()
+    module.training_step = lambda x: module.net(x) if x[0, 0] > 0 else None
+    make_trainer(tmp_path, callback).fit(module, loader())
+    assert callback.last_report is None
+    module = make_module()
+    module.configure_optimizers = lambda: torch.optim.LBFGS(module.parameters(), 0.01, max_iter=3)
+    with pytest.raises(AnomalyError):
+        make_trainer(tmp_path, callback).fit(module, loader("forward"))
+    assert (callback.last_report.step, callback.last_report.origin.phase) == (2, "forward")
+
+
+def test_manual_optimization_is_said_at_the_start(tmp_path):
+    module = make_module()
+    module.automatic_optimization = False
+    with pytest.warns(AnomalyWarning, match="manual optimization.*NOT guarded"):
+        make_trainer(tmp_path, AnomalyCallback()).fit(module, loader())
+
+
+def test_a_bad_option_is_refused_before_training():
+    with pytest.raises(ValueError, match="on_anomaly must be"):
+        AnomalyCallback(on_anomaly="stop")
+
+
+def fit_with_ddp(folder):
+    rank = int(os.environ.get("LOCAL_RANK", "0"))
+    module, saver = make_module(), L.callbacks.ModelCheckpoint()
+    options = {"devices": 2, "strategy": "ddp", "use_distributed_sampler": False}
+    trainer = make_trainer(
+        folder, saver, AnomalyCallback("skip"), accumulate_grad_batches=2, **options
+    )
+    trainer.fit(module, loader("backward" if rank == 1 else None))
+    torch.save(dict(module.named_parameters()), f"{folder}/{rank}.pt")
+    trainer.strategy.barrier()
+
+
+def test_ddp(tmp_path):
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "GLOO_SOCKET_IFNAME": loopback}
+    subprocess.run([sys.executable, __file__, tmp_path], env=env, timeout=400, check=True)
+    (report,) = logged(tmp_path)
+    assert (report.rank, report.step, source_of(report)) == (1, 1, KINK)
+    first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+
+
+if __name__ == "__main__":
+    fit_with_ddp(sys.argv[1])
