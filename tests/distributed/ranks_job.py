@@ -95,16 +95,15 @@ def flaky(folder):
     return outcome(loop, [loop.guard.check(), loop.step(my_batch(1))])
 
 
-class Gathering(nn.Linear):
+class Pooling(nn.Linear):
     def forward(self, x):
         mine = x.log()
-        everyones = [torch.empty_like(mine) for _ in range(dist.get_world_size())]
-        dist.all_gather(everyones, mine)
-        return super().forward(torch.cat(everyones))
+        dist.all_reduce(mine)
+        return super().forward(mine)
 
 
-def gathered(folder):
-    loop = Loop(DistributedDataParallel(Gathering(4, 1)), on_anomaly="skip")
+def pooled(folder):
+    loop = Loop(DistributedDataParallel(Pooling(4, 1)), on_anomaly="skip")
     sign = -1.0 if dist.get_rank() == GUILTY else 1.0
     return outcome(loop, [loop.step(torch.full((2, 4), sign)), loop.step(torch.ones(2, 4))])
 
@@ -135,7 +134,7 @@ SCENARIOS = [
     (skip, "static", "forward"),
     (skip, "static", "forward", 0),
     *((scenario, how) for scenario in (raise_together, detect) for how in ("ddp", "fsdp")),
-    *((scenario,) for scenario in (repeats, all_guilty, flaky, gathered, healthy_collectives)),
+    *((scenario,) for scenario in (repeats, all_guilty, flaky, pooled, healthy_collectives)),
 ]
 
 

@@ -98,7 +98,7 @@ def test_a_fault_that_one_rank_saw_and_none_can_reproduce(job):
 
 
 def test_a_collective_in_forward_neither_hangs_nor_shifts_the_blame(job):
-    result, (report,) = job.agreed("gathered")
+    result, (report,) = job.agreed("pooled")
     assert (result["answers"], report.rank) == ([False, True], 1)
     assert source_of(report) == "mine = x.log()"
 
