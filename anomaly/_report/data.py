@@ -154,8 +154,10 @@ class Report:
     def from_dict(cls, data: dict[str, Any]) -> Self:
         """Reads what `to_dict` gave in this or any earlier release. Raises ValueError."""
         version = data.get("format") if isinstance(data, dict) else None
-        if type(version) is not int or version < 1:
+        if version is None:
             raise ValueError('this is not an anomaly report: it has no "format" number')
+        if type(version) is not int or version < 1:
+            raise ValueError(f"report.format cannot be {version!r:.60}")
         if version > FORMAT:
             raise ValueError(
                 f"this report has format {version}, and this release of anomaly reads up to "

@@ -1,4 +1,4 @@
-"""Reads a log of reports, as it may be after a kill, a copy through Windows or a careless `cat`."""
+"""Reads a log, as it may be after a kill, a copy through Windows or a careless `cat`."""
 
 import json
 import re

@@ -50,7 +50,9 @@ def _worth_naming(report: Report, limit: int) -> set[int]:
     kinds = [report.origin.kind, *(hop.kind for hop in report.path)]
     changes = [i for i, hop in enumerate(report.path) if hop.kind != kinds[i]]
     changes.sort(key=lambda i: report.path[i].kind != "NaN")
-    return set(changes[:limit])
+    named = set(changes[:limit])
+    # "1 more op" would take the same row as that op's name.
+    return named | {i - 1 for i in named if i == 1 or i - 2 in named}
 
 
 def _short(op: str) -> str:

@@ -20,6 +20,12 @@ _VICTIMS = {  # without a name, and with one
     "exception": ("the call that raised", "the call that raised {}"),
     "tensor": ("the tensor", "the tensor"),
 }
+_SETTINGS = frozenset(
+    ["blank", "dim", "dtype", "groups", "layout", "memory_format", "momentum", "reduction"]
+)
+_DEFAULTS = frozenset(
+    [("alpha", 1), ("beta", 1), ("dropout_p", 0), ("label_smoothing", 0), ("value", 1)]
+)
 _NO_HARM = (
     "This NaN did no harm: it was masked before it reached a gradient. "
     'To let such values pass, use raise_on="harm".'
@@ -132,7 +138,9 @@ def operation(origin: Origin) -> str:
             break
         name = frame.function.rpartition(".")[2]
         if origin.op and "<" not in frame.function and not name.startswith(("_", "wrap")):
-            return f"{origin.op} in {frame.function}"
+            return (
+                origin.op if origin.op.endswith(f"::{name}") else f"{origin.op} in {frame.function}"
+            )
     return origin.op
 
 
@@ -163,10 +171,21 @@ def input_name(operand: Input) -> str:
     return "input" if operand.name == "self" else operand.name
 
 
+def telling_inputs(origin: Origin) -> list[Input]:
+    """Leaves out the numbers that only configure an op, such as `dim`."""
+    return [
+        each
+        for each in origin.inputs
+        if each.tensor
+        or (each.value is not None and not math.isfinite(each.value))
+        or not (each.name in _SETTINGS or (each.name, each.value) in _DEFAULTS)
+    ]
+
+
 def input_values(origin: Origin) -> str:
     return ", ".join(
         f"{input_name(operand)} = {number(operand.value)}"
-        for operand in origin.inputs
+        for operand in telling_inputs(origin)
         if operand.value is not None
     )
 

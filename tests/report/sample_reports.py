@@ -139,7 +139,12 @@ REFUSED = Report(
         ),
         kind="NaN",
         tensor=TensorFacts("float16", (), counts={"NaN": 1}, index=()),
-        inputs=(Input("self", 1.0000001), Input("other", math.inf)),
+        inputs=(
+            Input("self", 1.0000001),
+            Input("other", math.inf),
+            Input("dim", -1.0),
+            Input("alpha", 1.0),
+        ),
     ),
     Harm("exception", "NaN", "ValueError", (MAIN,)),
 )
