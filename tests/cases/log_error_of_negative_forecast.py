@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-EXPECT = {"phase": "forward", "cause": "log-of-negative"}
+EXPECT = {"phase": "forward", "cause": "log-of-a-negative"}
 
 
 def run():
