@@ -1,0 +1,32 @@
+"""A collapsed graph as an indented tree."""
+
+from collections.abc import Iterator
+
+from .._report.wording import plural, printable
+from .groups import Group, Tree, op_list
+
+_MAX_OPS = 4
+
+
+def render(tree: Tree) -> str:
+    rows = [[*map(printable, row)] for root in tree.roots for row in _rows(root, 0)]
+    name, kind, size = (max(len(row[column]) for row in rows) for column in range(3))
+    lines = [f"{a:{name}}  {b:{kind}}  {c:>{size}}  {d}".rstrip() for a, b, c, d in rows]
+    if tree.untraced:
+        lines.append(
+            f"\n{plural(tree.untraced, 'op')} ran with the mode off. To see their modules, run the "
+            "forward pass under anomaly.detect_anomaly()."
+        )
+    return "\n".join(lines)
+
+
+def _rows(group: Group, level: int) -> Iterator[tuple[str, str, str, str]]:
+    mark = "! " if group.holds_bad() else "  "
+    kind = f"{group.repeats} x {group.type}".rstrip() if group.repeats > 1 else group.type
+    ops = (
+        f"non-finite: {op_list(group.bad, _MAX_OPS)}" if group.bad else op_list(group.ops, _MAX_OPS)
+    )
+    size = f"{group.total():,} {'op ' if group.total() == 1 else 'ops'}"
+    yield f"{mark}{'  ' * level}{group.name}", kind, size, ops
+    for child in group.children:
+        yield from _rows(child, level + 1)
