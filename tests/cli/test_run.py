@@ -1,0 +1,145 @@
+import json
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from anomaly._cli import main
+
+TRAIN = """\
+import os, torch, anomaly
+
+weight = torch.ones(1, requires_grad=True)
+optimizer = torch.optim.SGD([weight], lr=0.1)
+traced = []
+for step in range(6):
+    traced += [step] * anomaly.is_anomaly_enabled()
+    optimizer.zero_grad()
+    loss = (weight + torch.tensor(float(step != 3)).log()).sum()
+    loss.backward()
+    optimizer.step()
+print(traced)
+"""
+LINE = "loss = (weight + torch.tensor(float(step != 3)).log()).sum()"
+
+INTROSPECT = """\
+import atexit, os, pickle, sys
+import neighbour
+
+class Config:
+    pass
+
+os.chdir("/")
+print(sys.argv, sys.path[0], __name__, __file__, __package__, __spec__ and __spec__.name)
+atexit.register(lambda: print(len(pickle.dumps(Config()))))
+raise KeyError("mine")
+"""
+
+
+@pytest.fixture
+def python(tmp_path):
+    (tmp_path / "train.py").write_text(TRAIN)
+
+    def run(*words):
+        command = [sys.executable, *words]
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+        return done.returncode, done.stdout, done.stderr
+
+    return run
+
+
+@pytest.mark.slow
+def test_an_unchanged_script_is_explained(python, tmp_path):
+    status, _, err = python("-m", "anomaly", "run", "--logdir", "logs", "train.py")
+    assert status == 1
+    assert "AnomalyError: -Inf in the loss at step 3" in err
+    assert f"train.py:9 in <module>\n      {LINE}" in err
+    assert "_cli" not in err
+    assert json.loads((tmp_path / "logs" / "anomalies.jsonl").read_text())["step"] == 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("program", [["job/main.py"], ["-m", "job.main"]], ids=["script", "module"])
+def test_a_program_cannot_tell_us_from_python(python, tmp_path, program):
+    (tmp_path / "job").mkdir()
+    (tmp_path / "job" / "main.py").write_text(INTROSPECT)
+    (tmp_path / ("." if "-m" in program else "job") / "neighbour.py").touch()
+    words = [*program, "--steps", "x", "-h", "--", "-m", "--o", ""]
+    status, out, err = python(*words)
+    own_frames = "".join(line for line in err.splitlines(True) if "runpy" not in line)
+    assert "KeyError: 'mine'" in err
+    assert python("-m", "anomaly", "run", *words) == (status, out, own_frames)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("source", "status"), [("raise SystemExit(7)", 7), ("raise KeyboardInterrupt", -signal.SIGINT)]
+)
+def test_the_exit_status_is_the_programs(python, tmp_path, source, status):
+    (tmp_path / "end.py").write_text(source)
+    assert python("-m", "anomaly", "run", "end.py")[0] == status
+
+
+@pytest.mark.slow
+def test_only_the_window_is_traced_and_steps_keep_their_numbers(python):
+    status, out, err = python(
+        "-m", "anomaly", "run", "--steps=2:4", "--on-anomaly=warn", "train.py"
+    )
+    assert (status, out) == (0, "[2, 3]\n")
+    assert "-Inf in the loss at step 3" in err
+
+
+@pytest.mark.slow
+def test_the_windows_last_optimizer_step_is_judged(python, tmp_path):
+    (tmp_path / "train.py").write_text(
+        TRAIN.replace("ones(1,", "ones(1, dtype=torch.half,").replace("0.1", "4e4")
+    )
+    status, _, err = python("-m", "anomaly", "run", "--steps=1:2", "--no-check-inf", "train.py")
+    assert status == 0, err
+    status, _, err = python("-m", "anomaly", "run", "--steps=1:2", "train.py")
+    assert status == 1
+    assert "at step 1. It began in the optimizer step" in err
+
+
+@pytest.mark.slow
+def test_a_window_that_never_opened_is_not_taken_for_health(python):
+    status, out, err = python("-m", "anomaly", "run", "--steps", "50:", "train.py")
+    assert (status, out) == (0, "[]\n")
+    assert "nothing was traced: the program took 6 optimizer steps" in err
+
+
+@pytest.mark.slow
+def test_under_torchrun_each_worker_is_traced(python, tmp_path):
+    (tmp_path / "train.py").write_text(
+        TRAIN.replace("step != 3", "step != 3 + int(os.environ['RANK'])")
+    )
+    launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+    launch += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    run = ["-m", "anomaly", "run", "--on-anomaly", "warn", "--logdir", "logs", "train.py"]
+    status, _, err = python(*launch, *run)
+    assert status == 0, err
+    log = (tmp_path / "logs" / "anomalies.jsonl").read_text().splitlines()
+    assert sorted(json.loads(line)["step"] for line in log) == [3, 4]
+
+
+@pytest.mark.parametrize(
+    ("words", "advice"),
+    [
+        ([], "name what to run"),
+        (["absent.py"], "there is no file absent.py"),
+        (["python3", "train.py", "-x"], "anomaly run train.py -x"),
+        (["torchrun", "train.py"], "torchrun [its options] -m anomaly run"),
+        (["--logdir", __file__, __file__], "Give the path of a folder"),
+    ],
+)
+def test_a_mistake_gets_advice(words, advice, capsys):
+    assert main(["run", *words]) == 1
+    assert advice in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("steps", ["5", "5:5", "9:2", "-1:4", "a:b", "1:2:3"])
+def test_a_bad_window_is_refused(steps, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["run", f"--steps={steps}", "train.py"])
+    assert "400:420 is steps 400 to 419" in capsys.readouterr().err
