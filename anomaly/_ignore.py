@@ -38,7 +38,7 @@ class ignore:
             tell_extension()
 
     def __call__(self, function: F) -> F:
-        return decorate(function, ignore)
+        return decorate(function, lambda: self)
 
 
 def tell_extension() -> None:

@@ -31,8 +31,10 @@ class ModuleNames:
     def of(self, stack: Stack) -> str | None:
         """A module made inside `forward` has no name, and goes by that of its caller."""
         modules = modules_in(stack)
-        if not modules or (root := modules[0]) is None:
+        if not modules:
             return None
+        if (root := modules[0]) is None:
+            return ".".join(call.name for call in stack if call.name)
         if id(root) not in self._known:
             self._known[id(root)] = root, {id(each): name for name, each in root.named_modules()}
         names = self._known[id(root)][1]

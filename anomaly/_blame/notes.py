@@ -45,11 +45,9 @@ def notes_on(trail: Trail, stack: Stack, scene: Scene | None) -> Iterator[str]:
         )
     if site.actor == "function":
         yield f"{site.name} wrote this value by means that are no torch op, such as its own kernel."
-    if site.actor == "region" or any(
-        is_in_torch(call, "_dynamo") for call in stack if _runs_graph(stack)
-    ):
+    if site.actor == "region" or _runs_graph(stack):
         yield (
-            "This is inside code that torch.compile made, so the line is that of the call. To see "
+            "This is a region that torch.compile made, and the line is where that begins. To see "
             'inside, run it after torch.compiler.set_stance("force_eager").'
         )
     scale = loss_scale(site)
@@ -63,7 +61,7 @@ def notes_on(trail: Trail, stack: Stack, scene: Scene | None) -> Iterator[str]:
 
 
 def _runs_graph(stack: Stack) -> bool:
-    return any(
+    return any(is_in_torch(call, "_dynamo") for call in stack) and any(
         call.code.co_filename.startswith("<eval_with_key>")
         or is_in_torch(call, "_functorch", "_aot_autograd")
         for call in stack

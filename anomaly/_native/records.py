@@ -24,6 +24,7 @@ class Call(NamedTuple):
     code: CodeType
     offset: int
     owner: Callable[[], Any] | None  # a weak reference to the module being called, or the scaler
+    name: str | None = None  # of that module within the one that called it
 
 
 Stack = tuple[Call, ...]  # outermost first; empty if it is not known
@@ -56,6 +57,7 @@ class Evidence(NamedTuple):
     values: tuple[float, ...]
     first: Index | None
     counts: dict[Kind, int | None]
+    last: Index | None = None
 
 
 class Scene(NamedTuple):
@@ -65,6 +67,7 @@ class Scene(NamedTuple):
     counts: dict[Kind, int | None]
     first: Index | None
     operands: tuple[Evidence, ...]
+    last: Index | None
 
 
 @dataclass(eq=False, slots=True)

@@ -62,6 +62,7 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
     policy = scanning_policy()
     if policy is None or _is_nested(optimizer):
         return
+    steps.begin_step(optimizer)
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
     if closure is not None:
         note_closure(closure)
@@ -82,14 +83,13 @@ def _after_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, A
     policy = in_force.policy
     if policy is None or _is_nested(optimizer):
         return
-    number = steps.in_step()
-    is_new = steps.count_step(optimizer)
+    number, is_first = steps.end_step(optimizer)
     if step := _open_steps.pop(optimizer, None):
         findings = step.finish(f"{type(optimizer).__name__}.step", _parameters(optimizer))
         findings += spoiled_buffers()
         if findings:
-            _judge(policy, optimizer, findings, number if is_new else number - 1)
-    if is_new:
+            _judge(policy, optimizer, findings, number)
+    if is_first:
         policy.callbacks.step(number)
     tell_of_own_failure()
 

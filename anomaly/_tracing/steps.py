@@ -21,15 +21,16 @@ class StepCounter:
     def count_pass(self) -> None:
         self._passes += 1
 
-    def in_step(self) -> int:
-        return self._next
+    def begin_step(self, optimizer: Optimizer) -> None:
+        self._taken.setdefault(optimizer, self._first)
 
-    def count_step(self, optimizer: Optimizer) -> bool:
-        """Several optimizers may share a step. Returns whether this one began a new one."""
-        taken = self._taken[optimizer] = self._taken.get(optimizer, self._first) + 1
-        is_new = taken > self._next
-        self._next = max(self._next, taken)
-        return is_new
+    def end_step(self, optimizer: Optimizer) -> tuple[int, bool]:
+        """The step's number, and whether this is the first optimizer to end it."""
+        number = self._taken.get(optimizer, self._first)
+        self._taken[optimizer] = number + 1
+        is_first = number >= self._next
+        self._next = max(self._next, number + 1)
+        return self._next - 1, is_first
 
 
 steps = StepCounter()

@@ -62,10 +62,10 @@ py::object examine_origin(Origin& origin) {
     operands.append(make("Evidence", operand.name, export_sample(operand.sample),
                          names_of(operand.kinds), operand.value, operand.largest,
                          py::tuple(py::cast(operand.values)), tuple_or_none(operand.index),
-                         counts_of(operand.tally.value_or(scan::Tally{}), true)));
+                         counts_of(operand.tally.value_or(scan::Tally{}), true), tuple_or_none(operand.last_index)));
   }
   return make("Scene", export_sample(origin.output), counts_of(origin.tally, origin.counted),
-              tuple_or_none(origin.index), py::tuple(operands));
+              tuple_or_none(origin.index), py::tuple(operands), tuple_or_none(origin.last_index));
 }
 
 py::object examine_value(const Value& value, Kinds kinds) {
@@ -74,7 +74,7 @@ py::object examine_value(const Value& value, Kinds kinds) {
   auto index = tensor.defined() ? first_of_kind(tensor, kinds) : std::nullopt;
   py::dict counts =
       index ? counts_of(device::scan_now(tensor), true) : counts_of(value.tally, value.counted);
-  return make("Scene", export_sample(value.sample), counts, tuple_or_none(index), py::tuple());
+  return make("Scene", export_sample(value.sample), counts, tuple_or_none(index), py::tuple(), tuple_or_none(index ? last_of_kind(tensor, kinds) : std::nullopt));
 }
 
 }  // namespace
@@ -94,7 +94,7 @@ py::object Exporter::stack(const StackPtr& stack) {
     size_t position = stack->frames.size();
     for (const Frame& frame : stack->frames) {
       frames[--position] = make("Call", or_none(reinterpret_cast<PyObject*>(frame.code)),
-                                frame.offset, or_none(frame.owner));
+                                frame.offset, or_none(frame.owner), frame.name);
     }
     return frames;
   });

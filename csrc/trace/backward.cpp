@@ -73,7 +73,10 @@ std::vector<Operand> operands_of(Ledger& ledger, Running& running, const Record:
     append_saved(ledger, running, operands);
   }
   if (const Sources& sources = running.own->sources) {
-    std::for_each(sources->begin(), sources->end(), append);
+    bool results_may_matter = running.own->composite || running.unpacked;
+    for (const Operand& source : *sources) {
+      if (!source.nan_only || results_may_matter) append(source);
+    }
   }
   return operands;
 }
@@ -162,10 +165,14 @@ void node_returned(Record& record, const Record::Gradients& returned,
   report_accident();
 }
 
-bool is_formula_op(const Thread& thread, const at::RecordFunction& record) {
+bool is_formula_op(Thread& thread, const at::RecordFunction& record) {
   if (thread.running.empty()) return false;
-  const Running& running = thread.running.back();
-  if (!running.in_formula || running.frame != innermost_frame()) return false;
+  Running& running = thread.running.back();
+  if (!running.in_formula) return false;
+  if (running.frame != innermost_frame()) {
+    running.unpacked = true;
+    return false;
+  }
   if (running.node->retains_grad_hooks().empty()) return true;
   std::string_view name = record.name();  // retain_grad() keeps its copy with these
   return name != "aten::clone" && name != "aten::add";

@@ -13,7 +13,7 @@ void end_node(Thread& thread);
 void node_returned(Record& record, const Record::Gradients& returned,
                    const Record::Gradients& given);
 
-bool is_formula_op(const Thread& thread, const at::RecordFunction& record);
+bool is_formula_op(Thread& thread, const at::RecordFunction& record);
 void note_formula_reads(Running& running, IValues arguments);
 
 // The backward function that this thread is inside, or null.

@@ -63,7 +63,7 @@ class Inquiry {
     trail.writer = event_.writer;
     bool literal = event_.writer && event_.writer->actor == Actor::Literal;
     bool typed_in = literal && (kind_ != kNaN || output_.sample->sizes.empty());
-    bool additive_mask = output_.kinds == bit(kNegativeInf) && output_.tally.largest == 0 &&
+    bool additive_mask = event_.stranger == Source::Outside && output_.kinds == bit(kNegativeInf) && output_.tally.largest == 0 &&
                          !(event_.writer && event_.writer->actor == Actor::Collective);
     if (typed_in || additive_mask) trail.source = Source::Constant;
     return trail;

@@ -21,6 +21,7 @@ void adopt_new_nodes(Thread& thread, const Call& call, const at::RecordFunction&
                      Sources sources) {
   Creation creation = creation_here(thread, call.facts->name);
   creation.pointwise = call.facts->pointwise;
+  creation.composite = thread.next_sequence_nr - call.first_sequence_nr > 1;
   creation.sources = std::move(sources);
   auto adopt = [&](const at::Tensor& tensor) {
     adopt_nodes(tensor, call.first_sequence_nr, creation);
@@ -45,7 +46,7 @@ void begin_call(Call& call, const at::RecordFunction& record) {
   for (const c10::IValue& argument : arguments_of(record, facts)) {
     call.arguments.push_back(argument);
     for_each_tensor(argument,
-                    [&](const at::Tensor& tensor) { call.transparent |= is_wrapper(tensor); });
+                    [&](const at::Tensor& tensor) { call.transparent |= is_wrapper(tensor) && !is_fake(tensor); });
   }
   call.writes = facts.writes && !call.arguments.empty() &&
                 (facts.training_flag < 0 || call.arguments[facts.training_flag].toBool());

@@ -158,6 +158,12 @@ class Lane {
     }
   }
 
+  // Not the views and copies that a compiler makes for its own use.
+  bool is_computed_on_meta(const c10::IValue& result) const {
+    return result.isTensor() && result.toTensor().defined() && result.toTensor().is_meta() &&
+           facts_.flow != Flow::Copy;
+  }
+
   bool collect(IValues results, Outputs& outputs) {
     bool gave_floats = false;
     for (const at::Tensor& plain : written_) {
@@ -168,6 +174,7 @@ class Lane {
       }
     }
     for (const c10::IValue& result : results) {
+      if (is_computed_on_meta(result)) count_unchecked("meta");
       for_each_plain_in(result, [&](const at::Tensor& plain) {
         if (!is_scannable(plain)) return;
         gave_floats = true;

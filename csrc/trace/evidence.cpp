@@ -54,7 +54,8 @@ std::optional<Index> find_element(const at::Tensor& tensor, Accept accept) {
 }
 
 // Halves the outer dimensions with the fast scan, so that few elements are read one by one.
-std::optional<Index> bisect_for(const at::Tensor& tensor, Kinds kinds) {
+std::optional<Index> bisect_for(const at::Tensor& tensor, Kinds kinds, bool from_the_end) {
+  if (tensor.numel() == 0) return std::nullopt;
   scan::View view = device::view_of(tensor);
   at::DimVector sizes(tensor.sizes());
   view.sizes = sizes.data();
@@ -62,12 +63,15 @@ std::optional<Index> bisect_for(const at::Tensor& tensor, Kinds kinds) {
   Index index(sizes.size(), 0);
   for (size_t dim = 0; dim < sizes.size(); ++dim) {
     while (sizes[dim] > 1) {
-      int64_t whole = sizes[dim], half = sizes[dim] = whole / 2;
-      if (holds_kind()) continue;
-      view.data =
-          static_cast<const char*>(view.data) + half * view.strides[dim] * tensor.itemsize();
-      index[dim] += half;
-      sizes[dim] = whole - half;
+            const int64_t whole = sizes[dim], half = whole / 2, start = index[dim];
+      const char* data = static_cast<const char*>(view.data);
+      auto select = [&](bool upper) {
+        view.data = data + upper * half * view.strides[dim] * tensor.itemsize();
+        index[dim] = start + upper * half;
+        sizes[dim] = upper ? whole - half : half;
+      };
+      select(from_the_end);
+      if (!holds_kind()) select(!from_the_end);
     }
   }
   return holds_kind() ? std::optional(index) : std::nullopt;
@@ -80,7 +84,10 @@ void examine_operand(Evidence& operand, const at::Tensor& tensor, const Origin& 
     operand.kinds = kinds_of(tally);
     operand.largest = tally.largest;
     operand.tally = tally;
-    if (operand.kinds) operand.index = first_of_kind(tensor, operand.kinds);
+    if (operand.kinds) {
+      operand.index = first_of_kind(tensor, operand.kinds);
+      operand.last_index = last_of_kind(tensor, operand.kinds);
+    }
   }
   if (origin.index) operand.value = element_at(tensor, origin.output.sizes, *origin.index);
   if (tensor.numel() <= kMaxKeptValues) {
@@ -94,7 +101,11 @@ void examine_operand(Evidence& operand, const at::Tensor& tensor, const Origin& 
 }  // namespace
 
 std::optional<Index> first_of_kind(const at::Tensor& tensor, Kinds kinds) {
-  return tensor.numel() > 0 ? bisect_for(tensor, kinds) : std::nullopt;
+  return bisect_for(tensor, kinds, /*from_the_end=*/false);
+}
+
+std::optional<Index> last_of_kind(const at::Tensor& tensor, Kinds kinds) {
+  return bisect_for(tensor, kinds, /*from_the_end=*/true);
 }
 
 std::optional<double> element_at(const at::Tensor& tensor, at::IntArrayRef sizes,
@@ -123,6 +134,7 @@ void examine(Origin& origin, const Memory& memory) {
   if (std::exchange(origin.examined, true)) return;
   if (at::Tensor output = memory.recall(origin.output); output.defined()) {
     if (!origin.index) origin.index = first_of_kind(output, bit(origin.kind));
+    origin.last_index = last_of_kind(output, kinds_of(origin.tally));
     if (origin.index && !origin.counted) {
       origin.tally = device::scan_now(output);
       origin.counted = true;

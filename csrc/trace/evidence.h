@@ -9,6 +9,7 @@ using Index = std::vector<int64_t>;
 
 // These take plain CPU tensors.
 std::optional<Index> first_of_kind(const at::Tensor& tensor, Kinds kinds);
+std::optional<Index> last_of_kind(const at::Tensor& tensor, Kinds kinds);
 
 // The element that broadcasts to `index` of a tensor of `sizes`, if there is one.
 std::optional<double> element_at(const at::Tensor& tensor, at::IntArrayRef sizes,

@@ -43,15 +43,11 @@ at::Tensor inside(const at::Tensor& tensor) {
 }
 
 const char* kind_of_unreachable(const at::Tensor& tensor) {
-  if (tensor.is_meta()) return "meta";
   if (tensor.is_mkldnn()) return "mkldnn";
   if (tensor.is_nested()) return "partial nested view";
   return "no readable memory";
 }
 
-bool on_meta_backend(const at::Tensor& tensor) {
-  return tensor.key_set().has_backend(c10::BackendComponent::MetaBit);
-}
 
 }  // namespace
 
@@ -68,7 +64,7 @@ Extent extent_of(const at::Tensor& plain) {
 }
 
 bool is_plain(const at::Tensor& tensor) {
-  if (!tensor.defined() || tensor.key_set().has_any(keys::kNotPlain) || on_meta_backend(tensor)) {
+  if (!tensor.defined() || tensor.key_set().has_any(keys::kNotPlain) || is_sketch(tensor)) {
     return false;
   }
   const c10::StorageImpl* storage = storage_of(tensor);
@@ -96,7 +92,7 @@ void append_plain(const at::Tensor& tensor, Tensors& plains) {
     return;
   Busy busy;
   if (tensor.key_set().has(DispatchKey::Python)) {
-    if (on_meta_backend(tensor)) return;  // fake: a compiler is working out shapes
+    if (is_fake(tensor)) return;
     if (const c10::StorageImpl* own = storage_of(tensor); own && own->data()) {
       plains.push_back(plain_over(tensor.storage(), tensor.scalar_type(), tensor.sizes(),
                                   tensor.strides(), tensor.storage_offset()));
@@ -105,7 +101,7 @@ void append_plain(const at::Tensor& tensor, Tensors& plains) {
     for (const at::Tensor& part : host.unwrap(tensor)) append_plain(part, plains);
   } else if (at::Tensor inner = inside(tensor); inner.defined()) {
     append_plain(inner, plains);
-  } else {
+  } else if (!is_sketch(tensor)) {
     count_unchecked(kind_of_unreachable(tensor));
   }
 }

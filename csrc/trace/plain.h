@@ -28,6 +28,18 @@ inline bool is_wrapper(const at::Tensor& tensor) {
   return tensor.key_set().has_any(keys::kWrappers);
 }
 
+// A compiler works out shapes with these.
+inline bool is_fake(const at::Tensor& tensor) {
+  return tensor.key_set().has(c10::DispatchKey::Python) &&
+         tensor.key_set().has_backend(c10::BackendComponent::MetaBit);
+}
+
+// It has a shape and no values.
+inline bool is_sketch(const at::Tensor& tensor) {
+  return tensor.key_set().has_backend(c10::BackendComponent::MetaBit) ||
+         tensor.unsafeGetTensorImpl()->has_symbolic_sizes_strides();
+}
+
 // The bytes of its storage that a tensor lies within.
 struct Extent {
   int64_t begin = 0, end = 0;

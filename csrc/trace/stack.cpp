@@ -3,9 +3,12 @@
 #include <c10/util/flat_hash_map.h>
 
 #include <atomic>
+#include <deque>
+#include <string>
 #include <string_view>
 
 #include "trace/mutex.h"
+#include "trace/site.h"
 
 namespace anomaly::trace {
 namespace {
@@ -14,6 +17,7 @@ namespace {
 // the table starts again, and the nodes keep the stacks that they use.
 constexpr size_t kMaxInternedFrames = 1 << 20;
 constexpr size_t kMaxInternedStacks = 1 << 15;
+constexpr size_t kMaxModulesSearched = 256;
 
 struct StackTable {
   ska::flat_hash_map<uint64_t, StackPtr> by_hash;
@@ -75,6 +79,34 @@ bool is_scale_method(PyCodeObject* code) {
   return name.size() >= suffix.size() && name.substr(name.size() - suffix.size()) == suffix;
 }
 
+// Breadth first, through the `_modules` dictionaries alone, so that no Python code runs.
+const char* name_within(PyObject* parent, PyObject* child) {
+  std::deque<std::pair<PyObject*, std::string>> open{{parent, ""}};
+  for (size_t visited = 0; !open.empty() && visited < kMaxModulesSearched; open.pop_front(), ++visited) {
+    const auto& [module, prefix] = open.front();
+    PyObject* attributes = PyObject_GenericGetDict(module, nullptr);
+    PyObject* children = attributes ? PyDict_GetItemString(attributes, "_modules") : nullptr;
+    Py_XDECREF(attributes);
+    PyErr_Clear();
+    PyObject *key, *each;
+    for (Py_ssize_t at = 0; children && PyDict_Check(children) && PyDict_Next(children, &at, &key, &each);) {
+      const char* name = PyUnicode_Check(key) ? PyUnicode_AsUTF8(key) : nullptr;
+      if (name && each == child) return intern(prefix + name);
+      if (name) open.emplace_back(each, prefix + name + ".");
+    }
+  }
+  return nullptr;
+}
+
+void name_modules(Stack& stack) {
+  Frame* callee = nullptr;
+  for (Frame& frame : stack.frames) {
+    if (frame.code != module_call_code || !frame.owner) continue;
+    if (callee) callee->name = name_within(referent(frame.owner), referent(callee->owner));
+    callee = &frame;
+  }
+}
+
 StackPtr copy_live_stack() {
   auto stack = std::make_shared<Stack>();
   for_each_frame([&](const LiveFrame& live) {
@@ -89,6 +121,7 @@ StackPtr copy_live_stack() {
     stack->frames.push_back(frame);
   });
   stack->frames.shrink_to_fit();
+  name_modules(*stack);
   return stack;
 }
 

@@ -13,6 +13,7 @@ struct Frame {
   PyCodeObject* code;
   int offset;       // in bytes, as frame.f_lasti
   PyObject* owner;  // a weak reference to the module that is being called or the scaler; or null
+  const char* name = nullptr;  // of that module within the one that called it, in case they die
 };
 
 // May be destroyed on any thread, without the GIL.

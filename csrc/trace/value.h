@@ -53,7 +53,7 @@ struct Evidence {
   std::optional<double> largest;
   std::optional<scan::Tally> tally;
   std::vector<double> values;                 // all of them, if they are few
-  std::optional<std::vector<int64_t>> index;  // of its own first bad element
+  std::optional<std::vector<int64_t>> index, last_index;  // of its own bad elements
 };
 
 struct Origin {
@@ -68,6 +68,7 @@ struct Origin {
   int culprit = -1;  // the operand that brought the value in from outside
   bool examined = false;
   std::optional<std::vector<int64_t>> index;  // of the first element of `kind`
+  std::optional<std::vector<int64_t>> last_index;  // of the last bad element
 };
 
 // One op on the path from an origin.

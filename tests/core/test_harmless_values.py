@@ -65,6 +65,14 @@ def test_fault_after_where(fault):
     return [x.grad]
 
 
+@scenario("backward", "DivBackward0")
+def test_where_drops_a_nan_and_the_derivative_makes_its_own(fault):
+    x = positive(2, zero=fault)
+    ratio = x.sin() / x  # origin
+    torch.where(x == 0, 1.0, ratio).sum().backward()
+    return [x.grad]
+
+
 @scenario("forward", "aten::exp", victim="gradient")
 def test_where_hides_an_overflow_from_the_loss(fault):
     x = torch.tensor([1.0, 200 if fault else 2], requires_grad=True)

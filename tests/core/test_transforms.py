@@ -114,12 +114,11 @@ def test_compiled_region_is_named(backend):
     compiled = torch.compile(scaled_root, backend=backend)
 
     def program(first):
-        y = compiled(torch.tensor([first, 1.0], requires_grad=True))  # origin
-        y.sum().backward()
+        compiled(torch.tensor([first, 1.0], requires_grad=True)).sum().backward()
 
     for first, phase in [(0.0, "backward"), (-1.0, "forward")]:
         report = report_of(program, first)
-        assert line_named(report).endswith("# origin")
+        assert line_named(report).startswith("def scaled_root")
         assert report.origin.phase == phase
         assert "torch.compile" in str(report)
         assert "force_eager" in str(report)
