@@ -21,7 +21,9 @@ def facts_of(seen: Scene | Evidence) -> TensorFacts | None:
     if isinstance(seen, Evidence):
         counts = counts or dict.fromkeys(seen.kinds)
         largest = seen.largest if seen.largest is not None and math.isfinite(seen.largest) else None
-    return TensorFacts(dtype_name(dtype), shape, device, counts, seen.first, largest, last_index=seen.last)
+    return TensorFacts(
+        dtype_name(dtype), shape, device, counts, seen.first, largest, last_index=seen.last
+    )
 
 
 def tensor_facts(tensor: torch.Tensor) -> TensorFacts:

@@ -34,7 +34,8 @@ class ModuleNames:
         if not modules:
             return None
         if (root := modules[0]) is None:
-            return ".".join(call.name for call in stack if call.name)
+            parts = [call.name for call in stack if call.name]
+            return ".".join(parts) if len(parts) == len(modules) - 1 else None
         if id(root) not in self._known:
             self._known[id(root)] = root, {id(each): name for name, each in root.named_modules()}
         names = self._known[id(root)][1]

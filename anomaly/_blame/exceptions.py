@@ -6,7 +6,7 @@ A NaN that merely exists somewhere explains no shape error.
 
 import re
 from collections.abc import Iterator
-from types import TracebackType
+from dis import opmap
 
 from .._frames import is_in_torch, line_of
 from .._native.extension import native
@@ -46,14 +46,19 @@ def _values_looked_at(error: Exception) -> Iterator[Value]:
     raising = Call(last.tb_frame.f_code, last.tb_lasti, None)
     if is_in_torch(raising, "distributions"):
         yield from native.values_in([last.tb_frame.f_locals.get("value")])
-    reach = _LINES_BETWEEN_CHECK_AND_RAISE if _ABOUT_VALUES.search(str(error)) else 0
-    for _, stack, values, refused in native.inspections():
-        if _was_made_for(last, stack, 0 if refused else reach):
+    if raising.code.co_code[raising.offset] == opmap["RAISE_VARARGS"]:
+        reach = _LINES_BETWEEN_CHECK_AND_RAISE if _ABOUT_VALUES.search(str(error)) else 0
+        for stack, values in native.inspections():
+            if any(
+                0 <= last.tb_lineno - line_of(call) <= reach for call in _calls_in(stack, raising)
+            ):
+                yield from values
+        return
+    for stack, values in native.inspections():
+        if any(call.offset == raising.offset for call in _calls_in(stack, raising)):
             yield from values
+            return  # Earlier ones are from earlier turns of a loop.
 
 
-def _was_made_for(raising: TracebackType, stack: Stack, reach: int) -> bool:
-    return any(
-        call.code is raising.tb_frame.f_code and 0 <= raising.tb_lineno - line_of(call) <= reach
-        for call in stack
-    )
+def _calls_in(stack: Stack, raising: Call) -> Iterator[Call]:
+    return (call for call in stack if call.code is raising.code)

@@ -140,8 +140,7 @@ py::list inspections() {
   Exporter exporter;
   py::list converted;
   for (const Inspection& each : recent) {
-    converted.append(py::make_tuple(each.op, exporter.stack(each.stack),
-                                    exporter.values(each.values), each.refused));
+    converted.append(py::make_tuple(exporter.stack(each.stack), exporter.values(each.values)));
   }
   return converted;
 }

@@ -62,7 +62,8 @@ py::object examine_origin(Origin& origin) {
     operands.append(make("Evidence", operand.name, export_sample(operand.sample),
                          names_of(operand.kinds), operand.value, operand.largest,
                          py::tuple(py::cast(operand.values)), tuple_or_none(operand.index),
-                         counts_of(operand.tally.value_or(scan::Tally{}), true), tuple_or_none(operand.last_index)));
+                         counts_of(operand.tally.value_or(scan::Tally{}), true),
+                         tuple_or_none(operand.last_index)));
   }
   return make("Scene", export_sample(origin.output), counts_of(origin.tally, origin.counted),
               tuple_or_none(origin.index), py::tuple(operands), tuple_or_none(origin.last_index));
@@ -74,7 +75,8 @@ py::object examine_value(const Value& value, Kinds kinds) {
   auto index = tensor.defined() ? first_of_kind(tensor, kinds) : std::nullopt;
   py::dict counts =
       index ? counts_of(device::scan_now(tensor), true) : counts_of(value.tally, value.counted);
-  return make("Scene", export_sample(value.sample), counts, tuple_or_none(index), py::tuple(), tuple_or_none(index ? last_of_kind(tensor, kinds) : std::nullopt));
+  return make("Scene", export_sample(value.sample), counts, tuple_or_none(index), py::tuple(),
+              tuple_or_none(index ? last_of_kind(tensor, kinds) : std::nullopt));
 }
 
 }  // namespace

@@ -3,7 +3,7 @@
 #include "device/slots.h"
 #include "python/tensors.h"
 #include "trace/mode.h"
-#include "trace/plain.h"
+#include "trace/pass.h"
 #include "trace/site.h"
 
 namespace anomaly::python {
@@ -25,8 +25,10 @@ std::vector<at::Tensor> unwrap_subclass(const at::Tensor& tensor) {
 }
 
 std::vector<trace::Saved> saved_by_node(compat::Node& node) {
+  trace::Pass* pass = trace::Pass::current();
+  if (!pass || pass->saved_reads_left == 0) return {};
+  --pass->saved_reads_left;
   trace::Gil gil;
-  trace::Busy busy;
   std::vector<trace::Saved> saved;
   try {
     for (py::handle item : torch_helper("saved_by")(wrap(node.getptr()))) {

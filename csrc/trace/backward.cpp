@@ -49,10 +49,6 @@ void append_saved(Ledger& ledger, const Running& running, std::vector<Operand>& 
   }
 }
 
-bool explains_nan(const Operand& operand) {
-  return operand.value && (operand.value->pending || operand.shows(kNaN));
-}
-
 // In order of interest: the gradients, what the formula read, and what the forward call had.
 std::vector<Operand> operands_of(Ledger& ledger, Running& running, const Record::Gradients& given,
                                  Kinds seen) {
@@ -69,9 +65,7 @@ std::vector<Operand> operands_of(Ledger& ledger, Running& running, const Record:
     }
   };
   std::for_each(running.reads.begin(), running.reads.end(), append);
-  if (seen && std::none_of(operands.begin(), operands.end(), explains_nan)) {
-    append_saved(ledger, running, operands);
-  }
+  if (seen & ~kinds_among(operands)) append_saved(ledger, running, operands);
   if (const Sources& sources = running.own->sources) {
     bool results_may_matter = running.own->composite || running.unpacked;
     for (const Operand& source : *sources) {

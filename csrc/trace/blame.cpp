@@ -63,7 +63,8 @@ class Inquiry {
     trail.writer = event_.writer;
     bool literal = event_.writer && event_.writer->actor == Actor::Literal;
     bool typed_in = literal && (kind_ != kNaN || output_.sample->sizes.empty());
-    bool additive_mask = event_.stranger == Source::Outside && output_.kinds == bit(kNegativeInf) && output_.tally.largest == 0 &&
+    bool additive_mask = event_.stranger == Source::Outside && output_.kinds == bit(kNegativeInf) &&
+                         output_.tally.largest == 0 &&
                          !(event_.writer && event_.writer->actor == Actor::Collective);
     if (typed_in || additive_mask) trail.source = Source::Constant;
     return trail;
@@ -167,8 +168,7 @@ class Inquiry {
       ++trail.cut;
       return;
     }
-    Kinds from = 0;
-    for (const Operand& operand : event_.inputs) from |= operand.value ? operand.value->kinds : 0;
+    Kinds from = kinds_among(event_.inputs);
     trail.last = std::make_shared<Hop>(
         Hop{event_.site, kind_, from, std::exchange(trail.cut, 0), std::move(trail.last)});
     ++trail.hops;

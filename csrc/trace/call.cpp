@@ -45,8 +45,9 @@ void begin_call(Call& call, const at::RecordFunction& record) {
   call.transparent = facts.custom;
   for (const c10::IValue& argument : arguments_of(record, facts)) {
     call.arguments.push_back(argument);
-    for_each_tensor(argument,
-                    [&](const at::Tensor& tensor) { call.transparent |= is_wrapper(tensor) && !is_fake(tensor); });
+    for_each_tensor(argument, [&](const at::Tensor& tensor) {
+      call.transparent |= is_wrapper(tensor) && !is_fake(tensor);
+    });
   }
   call.writes = facts.writes && !call.arguments.empty() &&
                 (facts.training_flag < 0 || call.arguments[facts.training_flag].toBool());

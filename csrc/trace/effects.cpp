@@ -225,9 +225,7 @@ class Lane {
         }
       });
     }
-    Kinds kinds = 0;
-    for (const Operand& input : event.inputs) kinds |= input.value ? input.value->kinds : 0;
-    return kinds;
+    return kinds_among(event.inputs);
   }
 
   void post(Thread& thread, const Outputs& outputs, std::vector<Operand>* sources) {

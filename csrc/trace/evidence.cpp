@@ -63,7 +63,7 @@ std::optional<Index> bisect_for(const at::Tensor& tensor, Kinds kinds, bool from
   Index index(sizes.size(), 0);
   for (size_t dim = 0; dim < sizes.size(); ++dim) {
     while (sizes[dim] > 1) {
-            const int64_t whole = sizes[dim], half = whole / 2, start = index[dim];
+      const int64_t whole = sizes[dim], half = whole / 2, start = index[dim];
       const char* data = static_cast<const char*>(view.data);
       auto select = [&](bool upper) {
         view.data = data + upper * half * view.strides[dim] * tensor.itemsize();

@@ -27,8 +27,8 @@ Values read_arguments(const Call& call, Read read_one) {
   return values;
 }
 
-void log_inspection(const Call& call, Values values, bool refused) {
-  Inspection inspection{call.facts->name, capture_stack(), std::move(values), refused};
+void log_inspection(Values values) {
+  Inspection inspection{capture_stack(), std::move(values)};
   auto log = Log::lock();
   log->recent.push_front(std::move(inspection));
   if (log->recent.size() > kMaxInspections) log->recent.pop_back();
@@ -42,12 +42,12 @@ void note_inspection(Ledger& ledger, const Call& call, IValues results) {
   if (results.size() == 1 && results[0].isDouble() && std::isnan(results[0].toDouble())) {
     Log::lock()->nan_taken = values[0];
   }
-  log_inspection(call, std::move(values), /*refused=*/false);
+  log_inspection(std::move(values));
 }
 
 void note_refusal(Ledger& ledger, const Call& call) {
   Values values = read_arguments(call, [&](auto& plain) { return read(ledger, plain); });
-  if (!values.empty()) log_inspection(call, std::move(values), /*refused=*/true);
+  log_inspection(std::move(values));
 }
 
 std::vector<Inspection> recent_inspections() {

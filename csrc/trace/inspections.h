@@ -8,10 +8,8 @@
 namespace anomaly::trace {
 
 struct Inspection {
-  const char* op;
   StackPtr stack;
   Values values;
-  bool refused;
 };
 
 // The ledger is open for all of these.

@@ -31,7 +31,8 @@ struct Saved {
 struct Host {
   // The tensors inside a subclass or a functorch wrapper, or nothing if it does not say.
   std::vector<at::Tensor> (*unwrap)(const at::Tensor&);
-  // What a backward function saved, as far as it can be read with no side effect.
+  // What a backward function saved, as far as it can be read with no side effect. The ledger is
+  // open.
   std::vector<Saved> (*saved_by)(compat::Node&);
   PyObject* on_accident;   // called with no argument, and may raise
   PyObject* on_inference;  // called with the outermost module's frame and output, and may raise

@@ -34,6 +34,8 @@ class Pass : public c10::DebugInfoBase {
   SitePtr failed;  // the innermost function that threw
   ValuePtr accident;
   bool saw_collective = false;
+  // Reading what a node saved gives it a Python object, and torch frees such nodes recursively.
+  int saved_reads_left = 1024;
 
   void begin(Ledger& ledger, at::TensorList roots, at::TensorList gradients);
   void note_returned(ValuePtr value, SitePtr function, size_t position);

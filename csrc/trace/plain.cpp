@@ -48,7 +48,6 @@ const char* kind_of_unreachable(const at::Tensor& tensor) {
   return "no readable memory";
 }
 
-
 }  // namespace
 
 Extent extent_of(const at::Tensor& plain) {

@@ -82,14 +82,16 @@ bool is_scale_method(PyCodeObject* code) {
 // Breadth first, through the `_modules` dictionaries alone, so that no Python code runs.
 const char* name_within(PyObject* parent, PyObject* child) {
   std::deque<std::pair<PyObject*, std::string>> open{{parent, ""}};
-  for (size_t visited = 0; !open.empty() && visited < kMaxModulesSearched; open.pop_front(), ++visited) {
+  for (size_t visited = 0; !open.empty() && visited < kMaxModulesSearched;
+       open.pop_front(), ++visited) {
     const auto& [module, prefix] = open.front();
     PyObject* attributes = PyObject_GenericGetDict(module, nullptr);
     PyObject* children = attributes ? PyDict_GetItemString(attributes, "_modules") : nullptr;
     Py_XDECREF(attributes);
     PyErr_Clear();
     PyObject *key, *each;
-    for (Py_ssize_t at = 0; children && PyDict_Check(children) && PyDict_Next(children, &at, &key, &each);) {
+    for (Py_ssize_t at = 0;
+         children && PyDict_Check(children) && PyDict_Next(children, &at, &key, &each);) {
       const char* name = PyUnicode_Check(key) ? PyUnicode_AsUTF8(key) : nullptr;
       if (name && each == child) return intern(prefix + name);
       if (name) open.emplace_back(each, prefix + name + ".");

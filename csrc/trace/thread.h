@@ -40,7 +40,7 @@ struct Running {
   const void* frame;  // an op called from another frame comes from the user's Python
   int exceptions;
   bool in_formula;             // it has not returned yet
-  bool unpacked = false;  // a hook brought its saved tensors back, as copies that we never saw
+  bool unpacked = false;       // a hook brought its saved tensors back, as copies that we never saw
   std::vector<Operand> reads;  // the suspects that its formula read
   SitePtr site;                // made when first needed
 };

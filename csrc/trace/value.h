@@ -52,7 +52,7 @@ struct Evidence {
   std::optional<double> value;  // a number, or the element that lines up with the origin's index
   std::optional<double> largest;
   std::optional<scan::Tally> tally;
-  std::vector<double> values;                 // all of them, if they are few
+  std::vector<double> values;                             // all of them, if they are few
   std::optional<std::vector<int64_t>> index, last_index;  // of its own bad elements
 };
 
@@ -67,7 +67,7 @@ struct Origin {
   std::vector<Evidence> operands;
   int culprit = -1;  // the operand that brought the value in from outside
   bool examined = false;
-  std::optional<std::vector<int64_t>> index;  // of the first element of `kind`
+  std::optional<std::vector<int64_t>> index;       // of the first element of `kind`
   std::optional<std::vector<int64_t>> last_index;  // of the last bad element
 };
 
@@ -121,6 +121,12 @@ struct Operand {
   double number = 0;
   bool nan_only = false;
 };
+
+inline Kinds kinds_among(const std::vector<Operand>& operands) {
+  Kinds kinds = 0;
+  for (const Operand& operand : operands) kinds |= operand.value ? operand.value->kinds : 0;
+  return kinds;
+}
 
 // The suspect tensors of an earlier call, which may explain what comes of it later.
 using Sources = std::shared_ptr<const std::vector<Operand>>;

@@ -79,8 +79,8 @@ class Checkpointed(nn.Module):
 @pytest.mark.parametrize("reentrant", [True, False])
 @pytest.mark.parametrize(("first", "phase"), [(0.0, "backward"), (-1.0, "forward")])
 def test_checkpoints(reentrant, first, phase):
-    x = torch.tensor([first, 1.0], requires_grad=True)
-    report = report_of(lambda: Checkpointed(reentrant)(x * 1)[1].backward(), raise_on="harm")
+    model, x = Checkpointed(reentrant), torch.tensor([first, 1.0], requires_grad=True)
+    report = report_of(lambda: model(x * 1)[1].backward(), raise_on="harm")
     assert line_named(report).endswith("# origin")
     assert (report.origin.phase, report.origin.module) == (phase, "blocks.1")
 

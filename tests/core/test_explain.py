@@ -7,10 +7,10 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from core.scenarios import line_named, positive
 from torch import nn
 
 import anomaly
+from core.scenarios import line_named, positive
 
 
 def spoiled():
@@ -126,7 +126,9 @@ def failing_hook():
 
 
 def inside_a_checkpoint():
-    return torch.utils.checkpoint.checkpoint(lambda x: x * wrong_shape(), positive(2), use_reentrant=True)
+    return torch.utils.checkpoint.checkpoint(
+        lambda x: x * wrong_shape(), positive(2), use_reentrant=True
+    )
 
 
 @pytest.mark.parametrize("check_nan", [True, False])

@@ -6,11 +6,11 @@ import sys
 
 import pytest
 import torch
-from core.scenarios import line_named, positive, report_of
 from torch import nn
 
 import anomaly
 from anomaly._native.extension import native
+from core.scenarios import line_named, positive, report_of
 
 
 def heap_bytes():

@@ -9,12 +9,12 @@ import warnings
 
 import pytest
 import torch
-from core.scenarios import positive, report_of
 from torch import nn
 
 import anomaly
 from anomaly import _torch
 from anomaly._native.extension import native
+from core.scenarios import positive, report_of
 
 
 def bad_backward():
@@ -140,7 +140,9 @@ def test_warn_tells_of_each_line_once_and_callbacks_hear_of_all():
             positive(1, zero=True).log().backward()
     assert [warning.category for warning in caught] == [anomaly.AnomalyWarning] * 2
     assert caught[0].filename == __file__
-    assert [(report.occurrences, report.action) for report in heard] == [(n, "warn") for n in (1, 2, 3, 1)]
+    assert [(report.occurrences, report.action) for report in heard] == [
+        (n, "warn") for n in (1, 2, 3, 1)
+    ]
 
 
 def test_callbacks_follow_the_run():
@@ -176,13 +178,18 @@ def test_the_step_is_unknown_without_an_optimizer():
 
 
 def test_the_error_pickles_and_its_report_is_strict_json():
-    with pytest.raises(RuntimeError, match="returned nan values") as caught, anomaly.detect_anomaly():
+    with (
+        pytest.raises(RuntimeError, match="returned nan values") as caught,
+        anomaly.detect_anomaly(),
+    ):
         bad_backward()
     copy = pickle.loads(pickle.dumps(caught.value))
     assert (type(copy), str(copy)) == (anomaly.AnomalyError, str(caught.value))
     data = json.loads(json.dumps(anomaly.explain(copy).to_dict(), allow_nan=False))
     assert (data["format"], data["step"], data["rank"]) == (1, 0, None)
-    assert [frame for frame in data["origin"]["frames"] if not frame["library"]][-1]["file"] == __file__
+    assert [frame for frame in data["origin"]["frames"] if not frame["library"]][-1][
+        "file"
+    ] == __file__
 
 
 def test_a_report_gives_the_tensor_its_inputs_and_the_path():
@@ -195,7 +202,9 @@ def test_a_report_gives_the_tensor_its_inputs_and_the_path():
     scores[1, 1:] = 12
 
     def program():
-        nn.Sequential(nn.Identity(), nn.Sequential(Attention()))(scores.requires_grad_()).sum().backward()
+        nn.Sequential(nn.Identity(), nn.Sequential(Attention()))(
+            scores.requires_grad_()
+        ).sum().backward()
 
     report = report_of(program, raise_on="any")
     made = report.origin.tensor
@@ -203,4 +212,7 @@ def test_a_report_gives_the_tensor_its_inputs_and_the_path():
     assert (made.index, made.last_index, report.origin.inputs[0].value) == ((1, 1), (1, 2), 12)
     report = report_of(program)
     assert (report.origin.module, report.origin.kind, report.harm.kind) == ("1.0", "+Inf", "NaN")
-    assert [(hop.op, hop.kind) for hop in report.path][-2:] == [("aten::div", "NaN"), ("aten::sum", "NaN")]
+    assert [(hop.op, hop.kind) for hop in report.path][-2:] == [
+        ("aten::div", "NaN"),
+        ("aten::sum", "NaN"),
+    ]

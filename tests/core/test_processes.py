@@ -10,7 +10,9 @@ pytestmark = pytest.mark.slow
 
 def run(program, *flags):
     command = [sys.executable, *flags] if flags else [sys.executable, "-c", program]
-    return subprocess.run(command, input=program, capture_output=True, text=True, timeout=300, check=False)
+    return subprocess.run(
+        command, input=program, capture_output=True, text=True, timeout=300, check=False
+    )
 
 
 def test_nothing_is_imported_or_built_before_it_is_needed():

@@ -8,12 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from core.scenarios import line_named, positive, report_of
 from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import anomaly
+from core.scenarios import line_named, positive, report_of
 
 
 def test_leaves_do_not_come_to_share_a_gradient():
@@ -113,7 +113,9 @@ def test_the_mode_switched_off_in_mid_step_leaves_the_thread_audible():
     assert report_of(lambda: positive(1, zero=True).log().backward()).origin.op == "aten::log"
 
 
-@pytest.mark.parametrize(("get", "put"), [(sys.gettrace, sys.settrace), (sys.getprofile, sys.setprofile)])
+@pytest.mark.parametrize(
+    ("get", "put"), [(sys.gettrace, sys.settrace), (sys.getprofile, sys.setprofile)]
+)
 @pytest.mark.parametrize("raise_on", ["any", "harm"])
 def test_a_debugger_or_profiler_keeps_its_hook(get, put, raise_on):
     def hook(frame, event, detail):
@@ -147,7 +149,9 @@ def test_each_thread_hears_of_its_own_fault_only():
             try:
                 x = positive(3, zero=faulty)
                 rooted = x.sqrt()  # origin
-                torch.autograd.grad((rooted + shared + torch.tensor([0, -torch.inf, 0])).softmax(0)[0], x)
+                torch.autograd.grad(
+                    (rooted + shared + torch.tensor([0, -torch.inf, 0])).softmax(0)[0], x
+                )
             except anomaly.AnomalyError as error:
                 raised += line_named(error.report).endswith("# origin")
         return raised
@@ -162,7 +166,9 @@ def test_the_mode_may_be_switched_while_threads_run():
         optimizer = torch.optim.Adam([weight])
         for _ in range(150):
             optimizer.zero_grad()
-            (weight @ weight).masked_fill(torch.eye(8) > 0, -torch.inf).softmax(0)[1].sum().backward()
+            (weight @ weight).masked_fill(torch.eye(8) > 0, -torch.inf).softmax(0)[
+                1
+            ].sum().backward()
             optimizer.step()
         return weight.tolist()
 
@@ -209,7 +215,11 @@ def test_forked_workers_start_with_it_off_while_a_thread_traces():
         pool.submit(keep_the_ledger_busy)
         try:
             loader = torch.utils.data.DataLoader(
-                range(4), collate_fn=collate, num_workers=2, multiprocessing_context="fork", timeout=60
+                range(4),
+                collate_fn=collate,
+                num_workers=2,
+                multiprocessing_context="fork",
+                timeout=60,
             )
             assert list(loader) == [(False, "aten::log")] * 4
         finally:
