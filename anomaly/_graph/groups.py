@@ -48,5 +48,5 @@ class Tree:
 
 
 def op_list(ops: Counter[str], limit: int) -> str:
-    names = [name if count == 1 else f"{name} x{count}" for name, count in ops.items()]
+    names = [name if count == 1 else f"{name} x{count:,}" for name, count in ops.items()]
     return ", ".join(names if len(names) <= limit else [*names[: limit - 1], "..."])

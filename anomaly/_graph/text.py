@@ -20,7 +20,7 @@ def render(tree: Tree) -> str:
     return "\n".join(lines)
 
 
-def _rows(group: Group, level: int) -> Iterator[tuple[str, str, str, str]]:
+def _rows(group: Group, level: int, is_open: bool = True) -> Iterator[tuple[str, str, str, str]]:
     mark = "! " if group.holds_bad() else "  "
     kind = f"{group.repeats} x {group.type}".rstrip() if group.repeats > 1 else group.type
     ops = (
@@ -28,5 +28,9 @@ def _rows(group: Group, level: int) -> Iterator[tuple[str, str, str, str]]:
     )
     size = f"{group.total():,} {'op ' if group.total() == 1 else 'ops'}"
     yield f"{mark}{'  ' * level}{group.name}", kind, size, ops
-    for child in group.children:
-        yield from _rows(child, level + 1)
+    # Where blocks are alike but for their bad ops, the one that stands alone is the one to look at.
+    alone = [child for child in group.children if child.repeats == 1 and child.holds_bad()]
+    shown = {(child.type, child.total()) for child in alone}
+    for child in group.children if is_open else ():
+        is_alike = child.repeats > 1 and (child.type, child.total()) in shown
+        yield from _rows(child, level + 1, not is_alike)

@@ -13,6 +13,7 @@ from .._metadata import NodeFacts, describe_node
 from .._module_tree import ModuleNames
 from .fold import fold
 from .groups import Box, Group, Stage, Tree
+from .teardown import break_up
 
 _LEAF = "torch::autograd::AccumulateGrad"
 
@@ -27,7 +28,9 @@ def collapse(last: Node, depth: int | None) -> Tree:
     groups, names = _Groups(depth), ModuleNames()
     homes: dict[Node, _Home] = {}
     untraced = 0
-    for position, node in enumerate(_in_forward_order(last)):
+    nodes = list(_in_forward_order(last))
+    break_up(nodes)
+    for position, node in enumerate(nodes):
         facts = describe_node(node, names)
         if node.name() == _LEAF and not facts.bad:
             continue

@@ -1,6 +1,7 @@
 import gc
 import shutil
 import subprocess
+import sys
 import weakref
 from xml.etree import ElementTree
 
@@ -64,6 +65,29 @@ def test_a_twelve_layer_transformer_fits_on_one_screen():
     assert max(map(len, text.splitlines())) <= 100
 
 
+def test_only_the_block_where_it_began_is_opened():
+    model = nn.Sequential(*(Block(1e6 if n == 3 else 1.0) for n in range(6)))
+    names = [line.lstrip("! ").split()[0] for line in lines(anomaly.graph(loss_of(model)))]
+    assert names[1:-1] == ["0..2", "3", "norm", "mix", "4..5"]
+
+
+@pytest.mark.slow
+def test_a_deep_graph_can_still_be_freed_afterwards():
+    program = """if True:
+        import torch, anomaly, weakref
+        leaf = x = torch.zeros(1, requires_grad=True)
+        for step in range(150_000):
+            x = x + x
+            if step == 75_000:
+                halfway = x
+        anomaly.graph(x)
+        leaf = weakref.ref(leaf)
+        del x, halfway
+        assert leaf() is None
+    """
+    assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0
+
+
 def test_a_repeated_pattern_is_folded():
     model = nn.Sequential(*(part for _ in range(20) for part in (nn.Linear(4, 4), nn.Tanh())))
     assert lines(anomaly.graph(loss_of(model)))[:4] == [
@@ -96,9 +120,9 @@ def test_a_graph_from_outside_the_mode_says_why_it_has_no_modules():
 
 def test_a_chain_far_deeper_than_the_stack_with_exponentially_many_paths():
     x = torch.zeros(1, requires_grad=True)
-    for _ in range(20_000):
+    for _ in range(5000):
         x = x + x
-    assert "20,000 ops" in str(anomaly.graph(x))
+    assert "5,000 ops" in str(anomaly.graph(x))
 
 
 def test_it_keeps_no_model_alive():
