@@ -9,7 +9,8 @@ from anomaly._native.flags import compile_flags
 from anomaly._native.sources import CSRC, Sources
 from anomaly._native.toolchain import Compiler
 
-STRICT = ["-Wall", "-Wextra", "-Werror", "-fsyntax-only"]
+# Structs here give defaults for the members that an initializer leaves out.
+STRICT = ["-Wall", "-Wextra", "-Wno-missing-field-initializers", "-Werror", "-fsyntax-only"]
 
 
 def main() -> int:

@@ -13,7 +13,8 @@ if TYPE_CHECKING:
     import torch
 
 Actor = Literal[
-    "op", "node", "sum", "function", "step", "region", "literal", "allocation", "collective", "capture"
+    "op", "node", "sum", "function", "step", "region",
+    "literal", "allocation", "collective", "transfer", "capture",
 ]  # fmt: skip
 Source = Literal["ignored", "constant", "outside", "untraced", "accident"]  # rising in suspicion
 Extent = tuple[int, int, int]  # a storage's address, and a range of its bytes

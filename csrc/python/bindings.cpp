@@ -98,7 +98,11 @@ class CompiledRegion {
 
 void switch_on(bool scanning, bool check_inf, bool any_accident, bool prompt) {
   if (!is_observer_installed()) reset_unchecked_counts();
-  if (scanning && !mode.scanning) OpenLedger()->memory.distrust_all();
+  with_ledger([&](Ledger& ledger) {
+    ledger.settle();  // under the options that its events were posted under
+    if (!mode.scanning) ledger.memory.distrust_all();
+    return true;
+  });
   mode.scanning = scanning;
   mode.check_inf = check_inf;
   mode.any_accident = any_accident;

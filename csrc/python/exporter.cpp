@@ -11,8 +11,9 @@ using namespace trace;
 
 constexpr const char* kKindNames[] = {"NaN", "+Inf", "-Inf"};
 constexpr const char* kSourceNames[] = {"ignored", "constant", "outside", "untraced", "accident"};
-constexpr const char* kActorNames[] = {"op",     "node",    "sum",        "function",   "step",
-                                       "region", "literal", "allocation", "collective", "capture"};
+constexpr const char* kActorNames[] = {"op",         "node",     "sum",     "function",
+                                       "step",       "region",   "literal", "allocation",
+                                       "collective", "transfer", "capture"};
 
 template <typename... Fields>
 py::object make(const char* type, Fields&&... fields) {

@@ -1,5 +1,6 @@
 #include "trace/backward.h"
 
+#include <c10/core/StreamGuard.h>
 #include <c10/util/ScopeExit.h>
 
 #include "trace/arguments.h"
@@ -144,7 +145,10 @@ void end_node(Thread& thread) {
     OpenLedger lock;
     if (!pass->failed) pass->failed = running_site(thread);
   } else if (!running.own && pass->accumulates && mode.scanning) {
-    pass->note_leaf(*OpenLedger(), *compat::leaf_of(*running.node));
+    const at::Tensor& leaf = *compat::leaf_of(*running.node);
+    // The engine has left the node's stream by now, and the gradient is being written on that.
+    c10::OptionalStreamGuard on_stream(leaf.is_cpu() ? std::nullopt : running.node->stream());
+    pass->note_leaf(*OpenLedger(), leaf);
   }
 }
 

@@ -32,7 +32,7 @@ ValuePtr Ledger::defer(const at::Tensor& plain, bool measure) {
 }
 
 bool Ledger::is_capturing(const at::Tensor& plain) {
-  return plain.is_cuda() && lane_of(plain.device()).slots.capturing();
+  return !plain.is_cpu() && lane_of(plain.device()).slots.capturing();
 }
 
 Ledger::Lane& Ledger::lane_of(c10::Device device) {

@@ -78,6 +78,7 @@ void add_arguments(OpFacts& facts, const c10::FunctionSchema& schema, std::strin
     bool written = argument.alias_info() && argument.alias_info()->isWrite();
     bool read = !argument.is_out() && !(name == "self" && is_listed(kIgnoringSelf, stem)) &&
                 !(name == "other" && stem.ends_with("_as")) && !(name == "other" && stem == "to");
+    if (name == "non_blocking") facts.non_blocking_flag = facts.arguments.size();
     if (updates_statistics) {
       written |= name.starts_with("running_");
       if (name == "training" || name == "use_input_stats")

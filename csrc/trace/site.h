@@ -18,7 +18,8 @@ enum class Actor : uint8_t {
   Literal,     // torch.tensor([...])
   Allocation,  // torch.empty
   Collective,
-  Capture,  // a CUDA graph
+  Transfer,  // a copy from a device that does not wait
+  Capture,   // a CUDA graph
 };
 
 struct Site;

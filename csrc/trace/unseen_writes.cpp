@@ -24,7 +24,7 @@ Tensors targets_of(const Call& call, IValues results) {
   return targets;
 }
 
-// It scans nothing, since the collective is already at work.
+// It scans nothing, since the sending has begun.
 Sources suspects_sent(Ledger& ledger, const Call& call) {
   auto sent = std::make_shared<std::vector<Operand>>();
   for (size_t i = 0; i < call.arguments.size(); ++i) {
@@ -39,13 +39,14 @@ Sources suspects_sent(Ledger& ledger, const Call& call) {
   return sent;
 }
 
-void expect_collective(Thread& thread, const Call& call, const Tensors& targets) {
+void expect_arrival(Thread& thread, const Call& call, const Tensors& targets, Actor actor) {
   OpenLedger ledger;
-  if (Pass* pass = Pass::current()) pass->saw_collective = true;
-  auto writer = std::make_shared<Site>(site_here(thread, call.facts->name, Actor::Collective));
+  if (Pass* pass = Pass::current()) pass->saw_collective |= actor == Actor::Collective;
+  auto writer = std::make_shared<Site>(site_here(thread, call.facts->name, actor));
   Sources sent = suspects_sent(*ledger, call);
   for (const at::Tensor& plain : targets) {
-    ledger->memory.expect_unseen_write(plain, writer, sent, /*keeps_values=*/true);
+    ledger->memory.expect_unseen_write(plain, writer, sent,
+                                       /*keeps_values=*/actor == Actor::Collective);
   }
 }
 
@@ -74,11 +75,23 @@ void expect_literal(Thread& thread, const Call& call, const at::Tensor& plain) {
 
 }  // namespace
 
+bool is_still_arriving(const Call& call, IValues results) {
+  int flag = call.facts->non_blocking_flag;
+  if (flag < 0 || results.empty() || !call.arguments[flag].toBool()) return false;
+  bool to_cpu = false, from_device = false;
+  for_each_tensor(results[0], [&](const at::Tensor& tensor) { to_cpu = tensor.is_cpu(); });
+  for (const c10::IValue& argument : call.arguments) {
+    for_each_tensor(argument, [&](const at::Tensor& tensor) { from_device |= !tensor.is_cpu(); });
+  }
+  return to_cpu && from_device;
+}
+
 void enter_unscanned(Thread& thread, const Call& call, IValues results) {
   Role role = call.facts->role;
   if (role == Role::Bookkeep || (role == Role::Fill && !call.writes)) return;
   Tensors targets = targets_of(call, results);
-  if (role == Role::Collective) return expect_collective(thread, call, targets);
+  if (role == Role::Collective) return expect_arrival(thread, call, targets, Actor::Collective);
+  if (role == Role::Compute) return expect_arrival(thread, call, targets, Actor::Transfer);
   for (const at::Tensor& plain : targets) {
     // Zeros are not remembered as clean: it is what unseen kernels accumulate into.
     if (role == Role::Fill) OpenLedger()->memory.forget(plain, /*finite=*/false);

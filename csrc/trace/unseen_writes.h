@@ -6,7 +6,10 @@
 
 namespace anomaly::trace {
 
-// For every role but Compute.
+// Whether the op copies from a device to the CPU, and has returned before the values are there.
+bool is_still_arriving(const Call& call, IValues results);
+
+// For such a copy, and for every role but Compute.
 void enter_unscanned(Thread& thread, const Call& call, IValues results);
 
 }  // namespace anomaly::trace
