@@ -184,18 +184,15 @@ class Facts:
         return self.clues.actor == "sum" or self.op == "AccumulateGrad"
 
     @property
-    def update_size(self) -> float:
-        """Roughly. An optimizer with a second moment moves each weight by about its rate."""
-        if self.clues.actor != "step":
-            return math.nan
-        is_adaptive = bool(self.operand(*_SECOND_MOMENTS).name)
-        return self.value("lr") * (1 if is_adaptive else abs(self.value("momentum_buffer", "grad")))
-
-    @property
     def update_divides_by_zero(self) -> bool:
         if self.clues.actor == "step":
             return self.value(*_SECOND_MOMENTS) == 0
-        return self.op == "addcdiv" and self.divisor == 0 and self.called_by("_tensor_")
+        # Torch's updates are functions such as _single_tensor_adam and _multi_tensor_adam.
+        in_update = self.clues.phase == "optimizer" and self.called_by("_tensor_")
+        if not in_update or self.op not in ("addcdiv", "div", "reciprocal"):
+            return False
+        # Without the values: only 0 / 0 is NaN, and no root but 0's has a reciprocal that is Inf.
+        return self.divisor == 0 or (self.finite and (self.nan or self.op == "reciprocal"))
 
     @property
     def variance_cancelled(self) -> bool:

@@ -135,7 +135,7 @@ RULES = (
     Rule(
         "update-too-large",
         ANY,
-        lambda f: f.inf and f.finite and f.update_size > f.highest / 2,
+        lambda f: f.inf and f.finite and f.clues.actor == "step" and f.value("lr") > 0,
         "The update, at a learning rate of {lr}, overflows {dtype}, which ends at {highest}.",
         "Lower the learning rate, and check what the schedule sets it to.",
     ),

@@ -111,6 +111,18 @@ def test_a_forward_value_that_where_dropped_is_said_to_reach_backward():
     assert "backward" not in report_of("x(-1, 1).sqrt().sum().backward()").cause.fix
 
 
+@pytest.mark.parametrize("optimizer", ["Adam", "RAdam", "RMSprop", "Adagrad", "Adamax"])
+@pytest.mark.parametrize("foreach", [False, True])
+@pytest.mark.parametrize("step", ["step(closure)", "step(closure())"])
+def test_a_lost_epsilon_is_found_however_the_step_is_run(optimizer, foreach, step):
+    report = report_of(
+        f"w = h(1, 1); optimizer = torch.optim.{optimizer}([w], foreach={foreach})\n"
+        "closure = lambda: w[0].backward()\n"
+        f"for _ in range(8): optimizer.{step}"
+    )
+    assert (report.cause and report.cause.id) in fair_answers("optimizer-epsilon-in-float16")
+
+
 def test_limits_and_margins_are_those_of_the_dtype():
     assert report_of("h(12).exp().backward()").cause.text == "exp overflows float16 above 11.09."
     assert "1e-3" in report_of("h(2).acos().backward()").cause.fix
