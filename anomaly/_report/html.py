@@ -91,7 +91,9 @@ def _source(origin: Origin) -> Element | None:
     frame = user_frame(origin.frames)
     if frame is None or not (origin.excerpt or frame.source):
         return None
-    excerpt = origin.excerpt or ((frame.line, frame.source),)
+    filled = [line for line, text in origin.excerpt if text.strip()]
+    excerpt = [pair for pair in origin.excerpt if filled and filled[0] <= pair[0] <= filled[-1]]
+    excerpt = excerpt or [(frame.line, frame.source)]
     texts = textwrap.dedent("\n".join(text.rstrip() for _, text in excerpt)).split("\n")
     rows = [
         tag("div.guilty" if line == frame.line else "div", tag("span.dim", str(line)), text)
