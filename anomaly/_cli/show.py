@@ -7,7 +7,8 @@ from pathlib import Path
 
 from .._report import html, text
 from .._report.data import Report
-from .._report.log import LOG_NAME, Log, parse_log
+from .._report.log import Log, parse_log
+from ..callbacks._outputs import LOG_NAME
 from .terminal import CommandError, complain, wants_colour, write
 
 _MAX_COMPLAINTS = 10

@@ -6,8 +6,6 @@ from dataclasses import dataclass, field
 
 from .data import Report
 
-LOG_NAME = "anomalies.jsonl"
-
 # Each of several joined logs may bring a byte order mark, and a crash can leave a tail of zeros.
 _FILLER = re.compile(r"[\s\ufeff\0\x1a]*")
 # Inside a JSON string the quotes would be escaped, so this never matches in the midst of a report.

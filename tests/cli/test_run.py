@@ -23,6 +23,25 @@ print(traced)
 """
 LINE = "loss = (weight + torch.tensor(float(step != 3)).log()).sum()"
 
+TAKING_TURNS = """\
+import torch, anomaly
+
+class Child(torch.optim.SGD):
+    def step(self):
+        super().step()
+
+weight = torch.ones(1, requires_grad=True)
+optimizers = {"a": torch.optim.SGD([weight]), "b": Child([weight])}
+schedule = torch.optim.lr_scheduler.StepLR(optimizers["a"], 1)
+for step in range(5):
+    for name, optimizer in optimizers.items():
+        if anomaly.is_anomaly_enabled():
+            print(f"{step}{name}")
+        weight.sum().backward()
+        optimizer.step()
+    schedule.step()
+"""
+
 INTROSPECT = """\
 import atexit, os, pickle, sys
 import neighbour
@@ -88,6 +107,13 @@ def test_only_the_window_is_traced_and_steps_keep_their_numbers(python):
     )
     assert (status, out) == (0, "[2, 3]\n")
     assert "-Inf in the loss at step 3" in err
+
+
+@pytest.mark.slow
+def test_optimizers_that_take_turns_or_call_their_parent_share_a_step(python, tmp_path):
+    (tmp_path / "gan.py").write_text(TAKING_TURNS)
+    status, out, err = python("-m", "anomaly", "run", "--steps=2:4", "gan.py")
+    assert (status, out.split(), err) == (0, ["2a", "2b", "3a", "3b"], "")
 
 
 @pytest.mark.slow
