@@ -140,9 +140,9 @@ class Facts:
 
     @property
     def labels_weigh_nothing(self) -> bool:
-        weights = dict(enumerate(self.operand("weight").values))
+        weightless = {n for n, weight in enumerate(self.operand("weight").values) if weight == 0}
         labels = set(self.operand("target").values) - {self.value("ignore_index")}
-        return bool(labels) and all(weights.get(int(label)) == 0 for label in labels)
+        return bool(labels) and labels <= weightless
 
     @property
     def has_a_label(self) -> bool:
