@@ -27,7 +27,7 @@ def _explain_tensor(tensor: torch.Tensor) -> Report | None:
     from ._native.records import Finding
 
     verdict = gravest(Finding("tensor", value) for value in native.values_in([tensor]))
-    return verdict and build_report(verdict, Circumstances())
+    return build_report(verdict, Circumstances()) if verdict else None
 
 
 def _explain_exception(error: BaseException | None) -> Report | None:

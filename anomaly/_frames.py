@@ -16,18 +16,20 @@ _EXCERPT_RADIUS = 4
 _OURS = f"{Path(__file__).parent}{os.sep}"
 _TORCH = f"{Path(torch.__file__).parent}{os.sep}"
 _STANDARD_LIBRARY = f"{sysconfig.get_path('stdlib')}{os.sep}"
+_SCRIPTS = f"{sysconfig.get_path('scripts')}{os.sep}"
 _GENERATED = ("<frozen ", "<eval_with_key>")
 # They run the user's model. Other packages, such as transformers' models, are the user's model.
 _RUNNERS = (
-    "IPython", "_pytest", "accelerate", "deepspeed", "ipykernel", "lightning", "lightning_fabric",
-    "pluggy", "pytest", "pytorch_lightning", "ray", "tornado", "traitlets", "typing_extensions",
-    "transformers/trainer", "transformers/utils", "transformers/modeling_layers", "execnet", "xdist",
+    "IPython", "ipykernel", "ipykernel_launcher", "tornado", "traitlets", "typing_extensions",
+    "_pytest", "execnet", "pluggy", "pytest", "xdist",
+    "accelerate", "deepspeed", "lightning", "lightning_fabric", "pytorch_lightning", "ray",
+    "transformers/modeling_layers", "transformers/trainer", "transformers/utils",
 )  # fmt: skip
 
 
 @lru_cache(maxsize=4096)
 def is_library(file: str) -> bool:
-    if file.startswith((_OURS, _TORCH, *_GENERATED)) or "torchinductor_" in file:
+    if file.startswith((_OURS, _TORCH, _SCRIPTS, *_GENERATED)) or "torchinductor_" in file:
         return True
     _, installed, inside = PurePath(file).as_posix().rpartition("-packages/")
     if installed:
@@ -41,7 +43,7 @@ def is_ours(call: Call) -> bool:
 
 def is_in_torch(call: Call, *parts: str) -> bool:
     """Whether the call's file is `parts` within torch, or inside that folder."""
-    return call.code.co_filename.startswith(_TORCH + os.sep.join(parts))
+    return call.code.co_filename.startswith(_TORCH + str(PurePath(*parts)))
 
 
 def line_of(call: Call) -> int:

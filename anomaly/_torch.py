@@ -1,4 +1,4 @@
-"""Every private part of torch's Python that we use. tests/core/test_torch_assumptions.py pins each."""
+"""Every private part of torch's Python that we use. tests/core/test_assumptions.py pins each."""
 
 import contextlib
 from collections.abc import Callable, MutableMapping
@@ -68,7 +68,7 @@ def unwrap(tensor: torch.Tensor) -> list[object] | None:
 
 
 def saved_by(node: Any) -> list[tuple[str, torch.Tensor | float]]:
-    """What a backward function saved. Unpacking could recompute a checkpoint, so this never does."""
+    """What a backward function saved. It never unpacks, which could recompute a checkpoint."""
     saved: list[tuple[str, torch.Tensor | float]] = []
     for attribute in dir(node):
         with contextlib.suppress(RuntimeError):  # it has been freed
@@ -78,7 +78,8 @@ def saved_by(node: Any) -> list[tuple[str, torch.Tensor | float]]:
                     if each is not None and not each.unpack_hook and each.data is not None:
                         saved.append((name, each.data))
             elif attribute in _SAVED_NUMBERS and not hasattr(type(node), f"_raw{attribute}"):
-                if isinstance(number := getattr(node, attribute), int | float):
+                number = getattr(node, attribute)
+                if isinstance(number, int | float):
                     saved.append((attribute.removeprefix("_saved_"), float(number)))
     return saved
 

@@ -1,5 +1,5 @@
 // Every private part of torch's C++ that we use, and all that differs between its releases.
-// Include this before any other torch header. tests/core/test_torch_assumptions.py pins the
+// Include this before any other torch header. tests/core/test_assumptions.py pins the
 // behaviour.
 #pragma once
 

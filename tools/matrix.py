@@ -154,7 +154,7 @@ def print_table(results: list[Result]) -> None:
 def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__,
-        epilog="--torch or --python alone picks from the usual rows. Together they give every pair.",
+        epilog="--torch or --python alone picks from the usual rows. Both give every pair.",
     )
     parser.add_argument("--torch", nargs="+", default=[], help="such as 2.9.1 or newest")
     parser.add_argument("--python", nargs="+", default=[], help="such as 3.12")

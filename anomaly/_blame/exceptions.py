@@ -16,9 +16,10 @@ from .harm import Verdict, gravest
 _ABOUT_VALUES = re.compile(
     r"\b(nans?|infs?|infinit[ey]|(non-?|is_?)?finite|isnan|isinf|positive[- ](semi-?)?definite|"
     r"failed to converge|ill-conditioned|invalid values|between 0 and 1|multinomial distribution|"
-    r"std >= 0|p_in >= 0|rate >= 0|diverged?)\b",
+    r"std >= 0|p_in >= 0|rate >= 0|diverged?|9223372036854775808)\b",
     re.IGNORECASE,
 )
+_NAN_AS_INDEX = str(-(2**63))
 _LINES_BETWEEN_CHECK_AND_RAISE = 12
 
 
@@ -46,6 +47,8 @@ def _values_looked_at(error: Exception) -> Iterator[Value]:
     raising = Call(last.tb_frame.f_code, last.tb_lasti, None)
     if is_in_torch(raising, "distributions"):
         yield from native.values_in([last.tb_frame.f_locals.get("value")])
+    if _NAN_AS_INDEX in str(error):  # the cast came earlier, on any line
+        yield from (value for _, values in native.inspections() for value in values)
     if raising.code.co_code[raising.offset] == opmap["RAISE_VARARGS"]:
         reach = _LINES_BETWEEN_CHECK_AND_RAISE if _ABOUT_VALUES.search(str(error)) else 0
         for stack, values in native.inspections():

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import get_args
 
+from torch import Tensor
+
 from .._module_tree import traced_roots
 from .._native.extension import native
 from .._native.records import Finding, Site, Source, Trail
@@ -83,7 +85,13 @@ def spoiled_buffers() -> Iterator[Finding]:
     storages = set(native.take_spoiled())
     for root in traced_roots() if storages else ():
         for buffer in root.buffers():
-            if any(storage in storages for storage, _, _ in native.extents(buffer)):
-                yield from (
-                    Finding("buffer", value, buffer) for value in native.values_in([buffer])
-                )
+            was_spoiled = any(storage in storages for storage, _, _ in native.extents(buffer))
+            if was_spoiled and not _is_additive_mask(buffer):
+                for value in native.values_in([buffer]):
+                    yield Finding("buffer", value, buffer)
+
+
+def _is_additive_mask(buffer: Tensor) -> bool:
+    """Zeros and -Inf, as a cast of -1e9 to float16 gives."""
+    nan, positive_inf, negative_inf, largest = native.tally([buffer])[0]
+    return not (nan or positive_inf or largest) and negative_inf < buffer.numel()

@@ -29,7 +29,7 @@ def torch_sentence(returned: Finding) -> str:
 def notes_on(trail: Trail, stack: Stack, scene: Scene | None) -> Iterator[str]:
     site = trail.origin.site if trail.origin else None
     if trail.source == "untraced":
-        yield "The tensor was computed while the detector was off. Run the forward pass under it too."
+        yield "It was computed while the detector was off. Run the forward pass under it too."
     if trail.source == "ignored":
         yield "The value was made inside anomaly.ignore(), but did not stay harmless outside."
     if trail.source == "outside" and trail.writer and trail.writer.actor in _UNSEEN_WRITERS:
@@ -40,8 +40,8 @@ def notes_on(trail: Trail, stack: Stack, scene: Scene | None) -> Iterator[str]:
         return
     if site.actor == "node" and not site.stack:
         yield (
-            "The forward call that created this function was not traced, so the line is that of the "
-            "backward call. Run the forward pass under the detector too."
+            "The forward call that created this function was not traced, so the line is that of "
+            "the backward call. Run the forward pass under the detector too."
         )
     if site.actor == "function":
         yield f"{site.name} wrote this value by means that are no torch op, such as its own kernel."
@@ -52,7 +52,7 @@ def notes_on(trail: Trail, stack: Stack, scene: Scene | None) -> Iterator[str]:
         )
     scale = loss_scale(site)
     if scale is not None and scale < COLLAPSED_SCALE:
-        yield f"GradScaler's scale has fallen to {scale:.3g}, so this is no overflow that it can cure."
+        yield f"GradScaler's scale has fallen to {scale:.3g}, so no scale will cure this."
     if scene and scene.first is None and trail.source == "accident":
         yield (
             "The tensors were gone by the time that the device was read, so their values are not "

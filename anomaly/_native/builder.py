@@ -4,7 +4,7 @@ import json
 import os
 import shlex
 import subprocess
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from . import flags
 from .errors import BuildError
@@ -79,7 +79,8 @@ class Builder:
     def _mirror_sources(self, mirror: Path) -> None:
         """Copies the sources, so that ninja's file times follow their content and nothing else."""
         for copy in list(mirror.rglob("*")):
-            if copy.is_file() and copy.relative_to(mirror) not in self._sources.files:
+            name = PurePosixPath(copy.relative_to(mirror))
+            if copy.is_file() and name not in self._sources.files:
                 copy.unlink()
         for name, content in self._sources.files.items():
             # Diagnostics and debuggers should still name the original.

@@ -1,4 +1,4 @@
-"""Gets the extension loaded: a prebuilt binary, or a cached one, or else lock, look again, build."""
+"""Gets the extension loaded: a prebuilt binary, a cached one, or else lock, look again, build."""
 
 import importlib.util
 import logging

@@ -1,4 +1,4 @@
-"""What the extension hands to Python once something is wrong. csrc/trace/value.h has the originals."""
+"""What the extension hands to Python once something is wrong. See csrc/trace/value.h."""
 
 from __future__ import annotations
 

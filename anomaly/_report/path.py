@@ -60,7 +60,7 @@ def _short(op: str) -> str:
 
 
 def _where(frame: Frame | None) -> str:
-    return wording.location(frame) if frame else ""
+    return wording.brief_location(frame) if frame else ""
 
 
 def _why(hop: Hop) -> str:

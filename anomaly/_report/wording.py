@@ -73,8 +73,13 @@ def location(frame: Frame) -> str:
         return f"{frame.file}:{frame.line}"
 
 
+def brief_location(frame: Frame) -> str:
+    """The same, but an installed file goes by its path within its package."""
+    return location(frame).rpartition("-packages/")[2]
+
+
 def place(frame: Frame) -> str:
-    return f"{location(frame)} in {frame.function}"
+    return f"{brief_location(frame)} in {frame.function}"
 
 
 def victim(harm: Harm) -> str:

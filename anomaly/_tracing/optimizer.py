@@ -101,7 +101,7 @@ def _judge(policy: Policy, optimizer: Optimizer, findings: list[Finding], step: 
     owner = verdict.finding.owner
     for group in optimizer.param_groups:
         for position, parameter in enumerate(group["params"]):
-            if parameter is owner:
+            if owner is not None and parameter is owner:
                 settings = {
                     key: value for key, value in group.items() if not key.startswith("param")
                 }

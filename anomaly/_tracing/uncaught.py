@@ -1,4 +1,4 @@
-"""Adds the report to an exception that a non-finite value led to, as it ends a thread or the run."""
+"""Adds the report to an exception that a NaN or Inf led to, as it ends a thread or a run."""
 
 import sys
 import threading

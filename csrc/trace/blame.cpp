@@ -62,7 +62,9 @@ class Inquiry {
     trail.source = event_.stranger;
     trail.writer = event_.writer;
     bool literal = event_.writer && event_.writer->actor == Actor::Literal;
-    bool typed_in = literal && (kind_ != kNaN || output_.sample->sizes.empty());
+    // Among other numbers, NaN and +Inf are likelier to be data than a sentinel or a mask.
+    bool typed_in = literal && (kind_ == kNegativeInf || output_.sample->sizes.empty() ||
+                                (kind_ == kPositiveInf && output_.tally.largest == 0));
     bool additive_mask = event_.stranger == Source::Outside && output_.kinds == bit(kNegativeInf) &&
                          output_.tally.largest == 0 &&
                          !(event_.writer && event_.writer->actor == Actor::Collective);
@@ -260,6 +262,7 @@ bool would_spoil_a_buffer(const Event& event, const Value& output, Kind kind) {
   }
   if (!trail.computed) return false;
   if (kind == kNaN) return true;
+  if (trail.source != Source::Accident) return false;
   bool log_of_zero =
       kind == kNegativeInf && std::strncmp(trail.origin->site.name, "aten::log", 9) == 0;
   bool in_use = event.in_place || (event.site.stack && event.site.stack->outermost_module);

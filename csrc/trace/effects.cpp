@@ -284,7 +284,7 @@ void read_before_overwrite(Call& call) {
 Sources enter_effects(Thread& thread, const Call& call, IValues results, bool made_nodes) {
   if (results.empty() && std::uncaught_exceptions() > call.exceptions) {
     note_refusal(*OpenLedger(), call);
-  } else if (call.facts->role == Role::Compute && !is_still_arriving(call, results)) {
+  } else if (call.facts->role == Role::Compute && !is_transfer(call, results)) {
     return enter_computation(thread, call, results, made_nodes);
   } else {
     enter_unscanned(thread, call, results);

@@ -18,7 +18,7 @@ enum class Actor : uint8_t {
   Literal,     // torch.tensor([...])
   Allocation,  // torch.empty
   Collective,
-  Transfer,  // a copy from a device that does not wait
+  Transfer,  // a copy of raw bytes, or one from a device that does not wait
   Capture,   // a CUDA graph
 };
 

@@ -12,7 +12,9 @@ namespace {
 Tensors targets_of(const Call& call, IValues results) {
   Tensors targets;
   auto append = [&](const at::Tensor& tensor) {
-    for_each_scannable(tensor, [&](const at::Tensor& plain) { targets.push_back(plain); });
+    for_each_plain(tensor, [&](const at::Tensor& plain) {
+      if (is_scannable(plain) || plain.scalar_type() == at::kByte) targets.push_back(plain);
+    });
   };
   if (!call.writes) {
     for (const c10::IValue& result : results) for_each_tensor(result, append);
@@ -31,7 +33,7 @@ Sources suspects_sent(Ledger& ledger, const Call& call) {
     const ArgumentFacts& argument = call.facts->arguments[i];
     if (!argument.read || argument.written) continue;
     for_each_tensor(call.arguments[i], [&](const at::Tensor& tensor) {
-      for_each_scannable(tensor, [&](const at::Tensor& plain) {
+      for_each_plain(tensor, [&](const at::Tensor& plain) {
         for (ValuePtr& value : ledger.memory.overlapping(plain)) sent->push_back({"", {}, value});
       });
     });
@@ -75,15 +77,17 @@ void expect_literal(Thread& thread, const Call& call, const at::Tensor& plain) {
 
 }  // namespace
 
-bool is_still_arriving(const Call& call, IValues results) {
+bool is_transfer(const Call& call, IValues results) {
   int flag = call.facts->non_blocking_flag;
-  if (flag < 0 || results.empty() || !call.arguments[flag].toBool()) return false;
-  bool to_cpu = false, from_device = false;
-  for_each_tensor(results[0], [&](const at::Tensor& tensor) { to_cpu = tensor.is_cpu(); });
+  if (flag < 0 || results.empty() || !results[0].isTensor()) return false;
+  const at::Tensor& result = results[0].toTensor();
+  if (call.writes && result.scalar_type() == at::kByte) return Memory::has_suspects();
+  if (!result.is_cpu() || !call.arguments[flag].toBool()) return false;
+  bool from_device = false;
   for (const c10::IValue& argument : call.arguments) {
     for_each_tensor(argument, [&](const at::Tensor& tensor) { from_device |= !tensor.is_cpu(); });
   }
-  return to_cpu && from_device;
+  return from_device;
 }
 
 void enter_unscanned(Thread& thread, const Call& call, IValues results) {

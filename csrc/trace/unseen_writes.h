@@ -6,8 +6,9 @@
 
 namespace anomaly::trace {
 
-// Whether the op copies from a device to the CPU, and has returned before the values are there.
-bool is_still_arriving(const Call& call, IValues results);
+// Whether the op is a copy whose result cannot be scanned now: of a storage's bytes, as deepcopy
+// makes, or from a device to the CPU without waiting.
+bool is_transfer(const Call& call, IValues results);
 
 // For such a copy, and for every role but Compute.
 void enter_unscanned(Thread& thread, const Call& call, IValues results);

@@ -43,6 +43,10 @@ def clip():
         lambda: torch.linalg.svd(spoiled()),
         lambda: nn.functional.binary_cross_entropy(spoiled(), torch.ones(2, 2)),
         lambda: int(spoiled().sum()),
+        pytest.param(
+            lambda: torch.ones(3)[spoiled().long()],
+            marks=pytest.mark.skipif(torch.tensor(math.nan).long() == 0, reason="NaN casts to 0"),
+        ),
         check_by_hand,
         assert_finite,
         clip,

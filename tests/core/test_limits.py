@@ -1,6 +1,5 @@
 """Long runs, large graphs and deep stacks."""
 
-import ctypes
 import os
 import sys
 
@@ -10,20 +9,12 @@ from torch import nn
 
 import anomaly
 from anomaly._native.extension import native
+from benchmarks.growth import heap_bytes
 from core.scenarios import line_named, positive, report_of
 
 
-def heap_bytes():
-    class Info(ctypes.Structure):
-        _fields_ = [("fields", ctypes.c_size_t * 10)]
-
-    mallinfo = getattr(ctypes.CDLL(None), "mallinfo2", None) or pytest.skip("needs glibc")
-    mallinfo.restype = Info
-    fields = mallinfo().fields
-    return fields[4] + fields[7]  # mapped, and in use
-
-
 @pytest.mark.slow
+@pytest.mark.skipif(heap_bytes() is None, reason="needs glibc")
 @pytest.mark.parametrize("fill", [0.0, -torch.inf], ids=["finite", "masked"])
 def test_memory_is_flat_over_100_000_steps(fill):
     x, state = positive(4), torch.tensor([0, fill, 0, 0])

@@ -1,5 +1,7 @@
 """Ops that write to memory which is already there."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -87,6 +89,36 @@ def test_spoiled_many_steps_before(fault):
         (model(torch.randn(3)) * weights[step]).sum().backward()
         optimizer.step()
     return list(model.parameters())
+
+
+@scenario("forward", "aten::log")
+def test_through_a_deep_copy(fault):
+    x = positive(3)
+    weights = positive(3, zero=fault).detach().log()  # origin
+    (x * copy.deepcopy(weights)).sum().backward()
+    return [x.grad]
+
+
+@scenario("input", "aten::linear")
+def test_inf_among_typed_numbers_is_data(fault):
+    model = nn.Sequential(nn.Linear(3, 8), nn.Linear(8, 1))
+    model(torch.tensor([1, torch.inf if fault else 2.0, 3])).backward()  # origin
+    return gradients(model)
+
+
+def test_buffers_that_are_infinite_on_purpose():
+    class Cache(nn.Linear):
+        def forward(self, x):
+            self.mask = torch.full((2, 2), -1e9).triu(1).half()
+            self.best = self.best * 0.9
+            return super().forward(x) + self.mask
+
+    model = Cache(2, 2)
+    model.register_buffer("mask", None)
+    model.register_buffer("best", torch.full((2,), torch.inf))
+    with anomaly.detect_anomaly():
+        model(torch.eye(2)).logsumexp(1).sum().backward()
+    assert model.mask.isinf().any()
 
 
 @scenario("forward", "aten::batch_norm", victim="buffer", module="1")

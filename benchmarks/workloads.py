@@ -1,0 +1,95 @@
+"""The steps that the benchmarks time, from those bound by dispatch to those bound by arithmetic."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from .measure import Step
+
+
+@dataclass(frozen=True)
+class Training:
+    """A model of its own, so that one detector's hooks cannot slow another's steps."""
+
+    model: nn.Module
+    optimizer: torch.optim.Optimizer
+    batch: torch.Tensor
+
+    def forward_backward(self, batch: torch.Tensor) -> torch.Tensor:
+        loss: torch.Tensor = self.model(batch).square().mean()
+        loss.backward()
+        return loss
+
+    def step(self) -> None:
+        self.optimizer.zero_grad()
+        self.forward_backward(self.batch)
+        self.optimizer.step()
+
+
+class _Recurrent(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.cell = nn.GRUCell(32, 64)
+
+    def forward(self, sequence: torch.Tensor) -> torch.Tensor:
+        state = sequence.new_zeros(sequence.size(1), 64)
+        for item in sequence:
+            state = self.cell(item, state)
+        return state
+
+
+def _mlp() -> tuple[nn.Module, torch.Tensor]:
+    layers = (layer for _ in range(6) for layer in (nn.Linear(64, 64), nn.GELU()))
+    return nn.Sequential(*layers), torch.randn(32, 64)
+
+
+def _convnet() -> tuple[nn.Module, torch.Tensor]:
+    model = nn.Sequential()
+    for given, made, stride in [(3, 32, 1), (32, 64, 2), (64, 128, 2), (128, 128, 1)]:
+        model.extend([nn.Conv2d(given, made, 3, stride, 1), nn.BatchNorm2d(made), nn.ReLU()])
+    return model, torch.randn(32, 3, 32, 32)
+
+
+def _transformer() -> tuple[nn.Module, torch.Tensor]:
+    layer = nn.TransformerEncoderLayer(256, 4, 1024, dropout=0.0, batch_first=True)
+    return nn.TransformerEncoder(layer, 4), torch.randn(8, 128, 256)
+
+
+MODELS: dict[str, Callable[[], tuple[nn.Module, torch.Tensor]]] = {
+    "small MLP": _mlp,
+    "GRU cell loop": lambda: (_Recurrent(), torch.randn(50, 16, 32)),
+    "convnet": _convnet,
+    "transformer": _transformer,
+}
+
+
+def trainings(name: str, count: int) -> list[Training]:
+    """Equal copies of one model's training."""
+    torch.manual_seed(0)
+    template, batch = MODELS[name]()
+    models = [copy.deepcopy(template) for _ in range(count)]
+    return [Training(each, torch.optim.AdamW(each.parameters(), 1e-4), batch) for each in models]
+
+
+def additions(frames: int = 0) -> Step:
+    """`x + 1` on ten elements, 100 times, under this many more Python frames."""
+    x = torch.randn(10, requires_grad=True)
+
+    def descend(left: int) -> None:
+        if left:
+            return descend(left - 1)
+        for _ in range(100):
+            _ = x + 1
+        return None
+
+    return lambda: descend(frames)
+
+
+def chain(ops: int, elements: int) -> torch.Tensor:
+    y = torch.ones(elements, requires_grad=True)
+    for _ in range(ops):
+        y = y * 1.0001
+    return y.sum()

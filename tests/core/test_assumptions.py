@@ -1,0 +1,116 @@
+"""What anomaly/_torch.py and csrc/torch_compat.h take for granted about torch's insides."""
+
+import importlib
+import inspect
+import sys
+
+import pytest
+import torch
+from torch import nn
+
+from anomaly import _torch
+from core.scenarios import positive
+
+
+def frames_of(code):
+    frame = sys._getframe()
+    while frame := frame.f_back:
+        if frame.f_code is code:
+            yield frame
+
+
+def test_each_module_call_has_a_frame_with_the_module_first():
+    class Probe(nn.Module):
+        def forward(self, _):
+            return [frame.f_locals["self"] for frame in frames_of(_torch.MODULE_CALL)]
+
+    model = nn.Sequential(Probe())
+    assert model(None) == [model[0], model]
+    assert _torch.MODULE_CALL.co_varnames[0] == "self"
+    assert vars(model)["_modules"] == {"0": model[0]}
+
+
+def test_step_hooks_run_inside_the_steps_frame(monkeypatch):
+    seen = []
+
+    def hook(optimizer, args, kwargs):
+        seen.append((next(frames_of(_torch.OPTIMIZER_STEP)).f_locals["self"], args))
+
+    monkeypatch.setitem(_torch.STEP_PRE_HOOKS, -1, hook)
+    monkeypatch.setitem(_torch.STEP_POST_HOOKS, -1, hook)
+    optimizer = torch.optim.SGD([positive(1)])
+    optimizer.step(None)
+    assert seen == [(optimizer, (optimizer, None))] * 2
+    assert not _torch.has_own_step_hooks(optimizer)
+    optimizer.register_step_post_hook(hook)
+    assert _torch.has_own_step_hooks(optimizer)
+
+
+def test_backward_and_grad_go_through_one_attribute(monkeypatch):
+    engine, calls = getattr(torch.autograd, _torch.RUN_BACKWARD), []
+
+    def spy(roots, *args, **kwargs):
+        calls.append((args[0][0].item(), kwargs["accumulate_grad"], _torch.in_backward()))
+        return engine(roots, *args, **kwargs)
+
+    monkeypatch.setattr(torch.autograd, _torch.RUN_BACKWARD, spy)
+    x, inside = positive(1), []
+    x.register_hook(lambda _: inside.append(_torch.in_backward()))
+    x.backward(torch.tensor([2.0]))
+    torch.autograd.grad(x * 1, x)
+    assert calls == [(2, True, False), (1, False, False)]
+    assert inside == [True, True]
+
+
+def test_the_names_and_order_of_records():
+    class Custom(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+        backward = staticmethod(lambda ctx, gradient: gradient)
+
+    x = positive(1)
+    with torch.autograd.profiler.profile() as profiler:
+        y = Custom.apply(x)
+        y.backward()
+        torch.optim.SGD([x]).step()
+    events = {event.name: event for event in profiler.function_events}
+    assert "autograd::engine::evaluate_function: CustomBackward" in events
+    assert "Optimizer.step#SGD.step" in events
+    assert events["Custom"].sequence_nr == y.grad_fn._sequence_nr()
+    assert y.grad_fn.next_functions[0][0]._sequence_nr() == 2**64 - 1
+
+
+def test_inductors_graphs_have_one_entry():
+    module, name = _torch.COMPILED_GRAPH
+    graph = getattr(importlib.import_module(module), name)
+    assert list(inspect.signature(graph.__call__).parameters) == ["self", "inputs"]
+    assert "mutated_input_idxs" in graph.__annotations__
+
+
+def test_an_uncompiled_function_and_its_callees_stay_eager():
+    def callee(x):
+        return x + torch.compiler.is_compiling()
+
+    @_torch.uncompiled
+    def skipped(x):
+        return callee(x + torch.compiler.is_compiling())
+
+    def control(x):
+        return callee(x + torch.compiler.is_compiling())
+
+    assert torch._dynamo.optimize("eager")(skipped)(torch.zeros(1)).item() == 0
+    assert torch._dynamo.optimize("eager")(control)(torch.zeros(1)).item() == 2
+
+
+def test_saved_tensors_are_read_without_unpacking():
+    x = positive(2)
+    saved = dict(_torch.saved_by(x.pow(1.5).grad_fn))
+    assert (saved["self"].tolist(), saved["exponent"]) == (x.tolist(), 1.5)
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: t, lambda _: pytest.fail("unpacked")):
+        assert _torch.saved_by(x.sin().grad_fn) == []
+
+
+def test_functorch_wrappers_unwrap():
+    x, inside = torch.ones(2, 1), []
+    torch.func.vmap(lambda row: inside.extend(_torch.unwrap(row)) or row)(x)
+    torch.func.grad(lambda whole: inside.extend(_torch.unwrap(whole)) or whole.sum())(x)
+    assert [each.data_ptr() for each in inside] == [x.data_ptr()] * 2
