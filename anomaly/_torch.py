@@ -95,11 +95,6 @@ def tables_of(module: torch.nn.Module) -> tuple[Any, Any, Any]:
     return module._modules, module._parameters, module._buffers
 
 
-def versions_of(tensors: list[torch.Tensor]) -> list[int]:
-    """Each goes up when an op writes to the tensor in place."""
-    return [tensor._version for tensor in tensors]
-
-
 def copy_each(targets: list[torch.Tensor], sources: list[Any]) -> None:
     torch._foreach_copy_(targets, sources)
 

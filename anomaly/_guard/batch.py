@@ -40,7 +40,12 @@ def holds_iterator(batch: Any) -> bool:
 
 
 def is_numeric_array(value: Any) -> bool:
-    return isinstance(value, np.ndarray) and value.dtype.kind in "biufc" and value.dtype.isnative
+    """Whether it is an array that torch can hold."""
+    return (
+        isinstance(value, np.ndarray)
+        and value.dtype.char in "?bBhHiIlLefdFD"
+        and value.dtype.isnative
+    )
 
 
 def map_leaves(value: Any, convert: Callable[[Any], Any], depth: int = _DEEPEST) -> Any:

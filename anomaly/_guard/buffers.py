@@ -21,7 +21,7 @@ class BufferSnapshot:
     """
 
     def __init__(self) -> None:
-        self._slots: list[BufferSlot] = []
+        self.slots: list[BufferSlot] = []
         self._held: list[Tensor | None] = []
         self._attributes: dict[Any, dict[str, Any]] = {}
         self._layout: list[Any] = []
@@ -29,7 +29,7 @@ class BufferSnapshot:
         self._alike: list[tuple[list[int], list[Tensor]]] = []  # what one fused copy can do
 
     def take(self, slots: list[BufferSlot]) -> None:
-        self._slots = slots
+        self.slots = slots
         if not slots:
             return
         held = self._held = [held_in(slot) for slot in slots]
@@ -44,14 +44,14 @@ class BufferSnapshot:
 
     def release(self) -> None:
         """A buffer that was replaced may have a graph, which must not outlive the step."""
-        self._slots, self._held, self._attributes = [], [], {}
+        self.slots, self._held, self._attributes = [], [], {}
 
     def values(self) -> dict[str, Tensor]:
-        names = (slot.name for slot in self._slots)
+        names = (slot.name for slot in self.slots)
         return {name: self._copies[i] for i, name in enumerate(names) if i in self._copies}
 
     def restore(self) -> None:
-        for position, (slot, tensor) in enumerate(zip(self._slots, self._held, strict=True)):
+        for position, (slot, tensor) in enumerate(zip(self.slots, self._held, strict=True)):
             saved, now = self._copies.get(position), held_in(slot)
             if tensor is None and slot.lazy:
                 continue

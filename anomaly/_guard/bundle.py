@@ -145,7 +145,7 @@ def _pack_micro_batch(micro_batch: MicroBatch, lost: set[str]) -> dict[str, Any]
         "kwargs": pack(micro_batch.kwargs, lost),
         "autocast": micro_batch.autocast,
         "random": {
-            "cpu": random.cpu,
+            "cpu": micro_batch.cpu_random,
             "accelerators": [[device.type, state] for device, state in random.accelerators],
             "generators": [[each.device.type, state] for each, state in random.generators],
             "python": pack(random.python, lost),
@@ -161,7 +161,6 @@ def _unpack_micro_batch(
     accelerators = zip(roster.accelerators, random["accelerators"], strict=False)
     generators = zip(roster.generators, random["generators"], strict=False)
     state = RandomState(
-        random["cpu"].clone(),
         [(each, saved.clone()) for each, (kind, saved) in accelerators if each.type == kind],
         [(each, saved.clone()) for each, (kind, saved) in generators if each.device.type == kind],
         unpack(random["python"], device),
@@ -171,7 +170,7 @@ def _unpack_micro_batch(
         kind if kind == "cpu" else device.type: dtype for kind, dtype in packed["autocast"].items()
     }
     args, kwargs = unpack(packed["args"], device), unpack(packed["kwargs"], device)
-    return MicroBatch(function, args, kwargs, state, autocast)
+    return MicroBatch(function, args, kwargs, random["cpu"].clone(), state, autocast)
 
 
 def _bare_names(roster: Roster) -> Callable[[str], str]:

@@ -9,6 +9,7 @@ from typing import Any, Literal, ParamSpec, Self, TypeVar, get_args
 
 import torch
 from torch import nn
+from torch.compiler import is_compiling
 from torch.optim import Optimizer
 
 from .. import _torch
@@ -25,7 +26,7 @@ from . import bundle, diagnosis
 from .history import Chronicle
 from .inquiry import Inquiry
 from .ranks import Ranks
-from .recording import MicroBatch, Recording, keep_loss
+from .recording import Recording
 from .repeats import Repeats
 from .rerun import rerun
 from .watch import WATCHED, Flaw, Watch, Watched
@@ -34,8 +35,6 @@ from .weights import StepWitness
 P = ParamSpec("P")
 T = TypeVar("T")
 Policy = Literal["raise", "warn", "skip"]
-
-_MOST_MICRO_BATCHES = 4096
 
 
 class Guard:
@@ -95,7 +94,7 @@ class Guard:
         self._checks = self._skips_in_a_row = 0
         self._ranks: Ranks | None = None  # found at the first step, when there is a process group
         self._watch = Watch(model, self._optimizers)
-        self._recording = Recording()
+        self._recording = Recording(self._watch)
         self._chronicle = Chronicle()
         self._repeats = Repeats()
         self._inquiry = Inquiry(self._watch, self._recording, self._repeats, self._optimizers)
@@ -114,7 +113,7 @@ class Guard:
 
     def check(self) -> bool:
         """Whether to go on with this step. Call it on every rank, before clipping."""
-        if torch.compiler.is_compiling():
+        if is_compiling():
             return bool(torch.compiler.disable(self.check)())
         try:
             return self._check()
@@ -172,53 +171,38 @@ class Guard:
         kwargs: dict[str, Any],
     ) -> T:
         """For a trainer, what repeats a micro-batch need not be what runs it."""
-        compiling = torch.compiler.is_compiling()
-        record = torch.compiler.disable(self._record) if compiling else self._record
-        micro_batch = record(again, args, kwargs)
+        if not callable(function):
+            raise TypeError(
+                f"guard.run() takes a function, not a {type(function).__name__}. Write "
+                "guard.run(forward_backward, batch), and let the guard call it."
+            )
+        add, add_result = self._recording.add, self._recording.add_result
+        if is_compiling():
+            add, add_result = torch.compiler.disable(add), torch.compiler.disable(add_result)
+        add(again, args, kwargs)
         try:
             result = function(*args, **kwargs)
         except Exception as error:
             self._annotate(error)
             self._recording.clear()
             raise
-        micro_batch.loss = (torch.compiler.disable(keep_loss) if compiling else keep_loss)(result)
+        add_result(result)
         return result
 
-    def _record(
-        self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> MicroBatch:
-        if not callable(function):
-            raise TypeError(
-                f"guard.run() takes a function, not a {type(function).__name__}. Write "
-                "guard.run(forward_backward, batch), and let the guard call it."
-            )
-        recording = self._recording
-        if len(recording.micro_batches) >= _MOST_MICRO_BATCHES:
-            warn_of_trouble(
-                f"guard.run() was called {_MOST_MICRO_BATCHES} times with no guard.check(), so "
-                "those batches are forgotten. Call check() before each optimizer step."
-            )
-            recording.clear()
-        if not recording.micro_batches:
-            recording.begin(self._watch.roster())
-        return recording.add(function, args, kwargs)
-
     def _check(self) -> bool:
-        losses = [micro_batch.loss for micro_batch in self._recording.micro_batches]
-        scale = _torch.scale_in_gradients(self._scaler, self._optimizers) if self._scaler else None
-        scan = self._watch.scan(losses, scale)
-        flaws = scan.flaws
-        if flaws and self._scaler and self._scaler.get_scale() >= COLLAPSED_SCALE:
-            flaws = [flaw for flaw in flaws if flaw.victim != "gradient"]
-        if flaws or not scan.flaws:  # an overflow says nothing of the trend
-            self._chronicle.add(self.step, losses, scan)
+        losses, scaler = self._recording.losses, self._scaler
+        scale = _torch.scale_in_gradients(scaler, self._optimizers) if scaler else None
+        seen, names, largest = self._watch.scan(losses, scale)
+        flaws = seen
+        if seen and scaler and scaler.get_scale() >= COLLAPSED_SCALE:
+            flaws = [flaw for flaw in seen if flaw.victim != "gradient"]
+        if flaws or not seen:  # an overflow says nothing of the trend
+            self._chronicle.rows.append((self.step, losses, names, largest))
 
         ranks = self._ranks or self._join()
-        if flaws or ranks.size > 1:
-            found = ranks.sum(*(any(f.victim == victim for f in flaws) for victim in WATCHED))
-            victims = {victim for victim, count in zip(WATCHED, found, strict=True) if count}
-            if victims and (report := self._inquire(flaws, victims, self._action())):
-                return self._act(report, flaws, victims)
+        victims = _victims_on_any_rank(flaws, ranks) if flaws or ranks.size > 1 else None
+        if victims and (report := self._inquire(flaws, victims, self._action())):
+            return self._act(report, flaws, victims)
         self._skips_in_a_row = 0
         self._inquiry.let_through = None
         return True
@@ -320,6 +304,7 @@ class Guard:
                 assert report is not None
                 self.last_report = self._complete(report, "raise")
                 self._repeats.count(self.last_report)
+                recording.buffers.restore()
                 vars(error)["_anomaly_report"] = self.last_report  # where explain() looks
                 error.add_note(f"\n{self.last_report}")
                 self._dispatcher.report(self.last_report)
@@ -346,6 +331,12 @@ def _optimizers_in(given: Any) -> list[Optimizer]:
         inner = getattr(each, "optimizer", None)  # trainers wrap the one that a scaler knows
         optimizers.append(inner if isinstance(inner, Optimizer) else each)
     return optimizers
+
+
+def _victims_on_any_rank(flaws: list[Flaw], ranks: Ranks) -> set[Watched]:
+    mine = {flaw.victim for flaw in flaws}
+    counts = ranks.sum(*(victim in mine for victim in WATCHED))
+    return {victim for victim, count in zip(WATCHED, counts, strict=True) if count}
 
 
 def _finish(dispatcher: Dispatcher, witnesses: list[StepWitness]) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from .._report.data import History
-from .watch import Loss, Scan
+from .watch import Loss
 
 _STEPS = 100
 _PARAMETERS_SHOWN = 6
@@ -17,12 +17,12 @@ _RISEN, _BLOWN_UP = 3, 10  # times a curve's usual level
 
 class _Row(NamedTuple):
     step: int
-    losses: list[Loss | None]
+    losses: list[Loss]
     names: list[str]
-    largest: bytes
+    largest: bytes  # as Watch.scan gives it. The gauge is the gradients' loss scale, or 0.
 
     def loss(self) -> float:
-        losses = [float(loss) for loss in self.losses if loss is not None]
+        losses = [float(loss) for loss in self.losses]
         return sum(losses) / len(losses) if losses else math.nan
 
     def gradients(self) -> dict[str, float]:
@@ -35,14 +35,11 @@ class Chronicle:
     """Keeps the scans as they came. All the work waits until there is a report."""
 
     def __init__(self) -> None:
-        self._rows: deque[tuple[int, list[Loss | None], list[str], bytes]] = deque(maxlen=_STEPS)
-
-    def add(self, step: int, losses: list[Loss | None], scan: Scan) -> None:
-        """The scan's gauge is the loss scale that the gradients carry, if they carry one."""
-        self._rows.append((step, losses, scan.names, scan.largest))
+        # Plain tuples of _Row's fields, which are much quicker to make.
+        self.rows: deque[tuple[int, list[Loss], list[str], bytes]] = deque(maxlen=_STEPS)
 
     def history(self) -> History | None:
-        rows = [_Row(*row) for row in self._rows]
+        rows = [_Row(*row) for row in self.rows]
         if not rows:
             return None
         gradients = [row.gradients() for row in rows]

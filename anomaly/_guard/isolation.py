@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from . import batch
 from .buffers import BufferSnapshot, can_be_copied, write_back
-from .randomness import random_state
+from .randomness import RandomReader
 from .roster import Roster
 from .shadow import shadowed
 
@@ -32,7 +32,7 @@ def isolated(roster: Roster) -> Iterator[None]:
     """Inside, gradients start from None, compiled code runs eagerly and DDP sends nothing."""
     global _replaying
     with ExitStack() as stack:
-        stack.callback(random_state(roster.accelerators, roster.generators).restore)
+        stack.callback(RandomReader().read(roster).restore, torch.get_rng_state())
         buffers = BufferSnapshot()
         buffers.take(roster.slots)
         stack.callback(buffers.restore)

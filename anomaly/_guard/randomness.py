@@ -3,25 +3,28 @@
 import ctypes
 import random
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from .roster import Roster
+
 _TWISTER_BYTES = 625 * 4  # a Mersenne Twister's words, and its position in them
 
 
 class RandomState(NamedTuple):
-    cpu: Tensor
+    """Of all but torch's CPU generator, which is kept apart since it changes far more often."""
+
     accelerators: Sequence[tuple[torch.device, Tensor]]
     generators: Sequence[tuple[torch.Generator, Tensor]]
     python: Any
     numpy: Any
 
-    def restore(self) -> None:
-        torch.set_rng_state(self.cpu)
+    def restore(self, cpu: Tensor) -> None:
+        torch.set_rng_state(cpu)
         for device, state in self.accelerators:
             torch.get_device_module(device).set_rng_state(state, device)
         for generator, state in self.generators:
@@ -30,74 +33,59 @@ class RandomState(NamedTuple):
         np.random.set_state(self.numpy)
 
 
-def random_state(
-    accelerators: Sequence[torch.device], generators: Sequence[torch.Generator]
-) -> RandomState:
-    return RandomState(
-        torch.default_generator.get_state(),
-        accelerators and [(d, torch.get_device_module(d).get_rng_state(d)) for d in accelerators],  # type: ignore[arg-type]
-        generators and [(generator, generator.get_state()) for generator in generators],  # type: ignore[arg-type]
-        _python.state(),
-        _numpy.state(),
-    )
-
-
-class _Twister:
+class RandomReader:
     """Asking Python and NumPy for their states costs more than all the rest of a guarded step.
 
-    So this peeks at the generator's memory, and asks again only if that has changed. It never
-    writes there. Each of them may also keep a spare normal deviate elsewhere, whose use changes
-    no memory that is peeked at, so a state with a spare is never reused.
+    So this peeks at their generators' memory, and asks again only if that has changed. It never
+    writes there. Either may keep a spare normal deviate elsewhere, whose use changes no memory
+    that is peeked at, so a state with a spare is never reused.
     """
 
-    def __init__(
-        self,
-        generator: Callable[[], Any],
-        address_in: Callable[[Any], int | None],
-        ask: Callable[[], Any],
-        has_spare: Callable[[Any], bool],
-    ) -> None:
-        self._current, self._address_in = generator, address_in
-        self._ask, self._has_spare = ask, has_spare
-        self._generator: Any = None  # held, so that its memory stays
-        self._memory: Any = None
-        self._peeked: bytes | None = None
-        self._state: Any = None
+    def __init__(self) -> None:
+        self._state = RandomState((), (), None, None)
+        self._owners: list[Any] = []  # held, so that their memory stays
+        self._memories: list[Any] = [None, None]
+        self._peeked: list[bytearray | bool] = [False, False]
 
-    def state(self) -> Any:
-        if (generator := self._current()) is not self._generator:
-            address = self._address_in(generator)
-            self._generator, self._peeked = generator, None
-            self._memory = address and (ctypes.c_char * _TWISTER_BYTES).from_address(address)
-        if not self._memory:
-            return self._ask()
-        if (peeked := self._memory.raw) != self._peeked:
-            self._state = self._ask()
-            self._peeked = None if self._has_spare(self._state) else peeked
-        return self._state
+    def read(self, roster: Roster) -> RandomState:
+        if self._peeked != self._memories:
+            self._ask_again()
+        if not (roster.accelerators or roster.generators):
+            return self._state
+        return self._state._replace(
+            accelerators=[
+                (d, torch.get_device_module(d).get_rng_state(d)) for d in roster.accelerators
+            ],
+            generators=[(generator, generator.get_state()) for generator in roster.generators],
+        )
 
-
-def _python_address(generator: Any) -> int | None:
-    fits = random.Random.__mro__[1].__basicsize__ - object.__basicsize__ in range(
-        _TWISTER_BYTES, _TWISTER_BYTES + 8
-    )
-    known = sys.implementation.name == "cpython" and type(generator) is random.Random and fits
-    return id(generator) + object.__basicsize__ if known else None
-
-
-def _numpy_address(generator: Any) -> int | None:
-    return generator.ctypes.state_address if type(generator) is np.random.MT19937 else None
+    def _ask_again(self) -> None:
+        owners = [getattr(random.getstate, "__self__", None), np.random.mtrand.get_bit_generator()]
+        if owners != self._owners:
+            self._owners, self._peeked = owners, [False, False]
+            self._memories = [_python_memory(owners[0]), _numpy_memory(owners[1])]
+        python, numpy = self._state.python, self._state.numpy
+        if self._peeked[0] != self._memories[0]:
+            python = random.getstate()
+        if self._peeked[1] != self._memories[1]:
+            numpy = np.random.get_state(legacy=False)
+        self._state = RandomState((), (), python, numpy)
+        spares = python[2] is not None, numpy["has_gauss"]
+        self._peeked = [
+            memory is not None and not spare and bytearray(memory)
+            for memory, spare in zip(self._memories, spares, strict=True)
+        ]
 
 
-_python = _Twister(
-    lambda: getattr(random.getstate, "__self__", None),
-    _python_address,
-    random.getstate,
-    lambda state: state[2] is not None,
-)
-_numpy = _Twister(
-    np.random.mtrand.get_bit_generator,
-    _numpy_address,
-    lambda: np.random.get_state(legacy=False),
-    lambda state: bool(state["has_gauss"]),
-)
+def _python_memory(generator: Any) -> Any:
+    size = random.Random.__mro__[1].__basicsize__ - object.__basicsize__
+    known = sys.implementation.name == "cpython" and 0 <= size - _TWISTER_BYTES < 8
+    if not known or type(generator) is not random.Random:
+        return None
+    return (ctypes.c_char * _TWISTER_BYTES).from_address(id(generator) + object.__basicsize__)
+
+
+def _numpy_memory(generator: Any) -> Any:
+    if type(generator) is not np.random.MT19937:
+        return None
+    return (ctypes.c_char * _TWISTER_BYTES).from_address(generator.ctypes.state_address)

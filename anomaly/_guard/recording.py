@@ -9,11 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .. import _native
+from ..callbacks._dispatch import warn_of_trouble
 from . import batch
 from .buffers import BufferSnapshot
-from .randomness import RandomState, random_state
+from .randomness import RandomReader, RandomState
 from .roster import Roster
-from .watch import Loss
+from .watch import Loss, Watch
+
+_MOST_MICRO_BATCHES = 4096
 
 
 @dataclass(slots=True)
@@ -21,16 +25,16 @@ class MicroBatch:
     function: Callable[..., Any]
     args: Sequence[Any]
     kwargs: dict[str, Any]
+    cpu_random: Tensor
     random: RandomState
     autocast: dict[str, torch.dtype]  # by device type, where it was on
-    loss: Loss | None = None
 
     def spare(self) -> Self:
         """A copy to run, since the function may change its batch."""
         return replace(self, args=batch.copy_of(self.args), kwargs=batch.copy_of(self.kwargs))
 
     def run_again(self) -> Any:
-        self.random.restore()
+        self.random.restore(self.cpu_random)
         with _autocast(self.autocast), torch.inference_mode(False), torch.enable_grad():
             return self.function(*self.args, **self.kwargs)
 
@@ -39,36 +43,50 @@ class MicroBatch:
 
 
 class Recording:
-    def __init__(self) -> None:
+    def __init__(self, watch: Watch) -> None:
         self.micro_batches: list[MicroBatch] = []
+        self.losses: list[Loss] = []
         self.buffers = BufferSnapshot()  # as they were before the first micro-batch
-        self._roster: Roster
-
-    def begin(self, roster: Roster) -> None:
-        self._roster = roster
-        self.buffers.take(roster.slots)
+        self._watch = watch
+        self._random = RandomReader()
+        self._native = _native.load()
 
     def add(
         self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> MicroBatch:
-        roster = self._roster
-        autocast = {}
-        for device in (_CPU, *roster.accelerators):
-            if torch.is_autocast_enabled(device.type):
-                autocast[device.type] = torch.get_autocast_dtype(device.type)
-        micro_batch = MicroBatch(
-            function,
-            batch.copy_of(args),
-            kwargs and batch.copy_of(kwargs),
-            random_state(roster.accelerators, roster.generators),
-            autocast,
+    ) -> None:
+        roster = self._watch.latest_roster
+        if not self.micro_batches:
+            if roster is None or roster.slots:
+                roster = self._watch.roster()
+                self.buffers.take(roster.slots)
+        elif len(self.micro_batches) >= _MOST_MICRO_BATCHES:
+            warn_of_trouble(
+                f"guard.run() was called {_MOST_MICRO_BATCHES} times with no guard.check(), so "
+                "those batches are forgotten. Call check() before each optimizer step."
+            )
+            self.micro_batches, self.losses = [], []
+        assert roster is not None
+        copied, cpu_random, is_autocast_on = self._native.capture(args)
+        self.micro_batches.append(
+            MicroBatch(
+                function,
+                copied or batch.copy_of(args),
+                kwargs and batch.copy_of(kwargs),
+                cpu_random,
+                self._random.read(roster),
+                _autocast_dtypes(roster) if is_autocast_on else {},
+            )
         )
-        self.micro_batches.append(micro_batch)
-        return micro_batch
+
+    def add_result(self, result: Any) -> None:
+        loss: Loss | None = self._native.read_scalar(result)
+        if loss is not None or (loss := keep_loss(result)) is not None:
+            self.losses.append(loss)
 
     def clear(self) -> None:
-        self.micro_batches = []
-        self.buffers.release()
+        self.micro_batches, self.losses = [], []
+        if self.buffers.slots:
+            self.buffers.release()
 
     def obstacle(self) -> str | None:
         """Why this cannot be run again, if it cannot."""
@@ -77,9 +95,6 @@ class Recording:
         if any(batch.holds_iterator((m.args, m.kwargs)) for m in self.micro_batches):
             return "its batch is an iterator, and a replay would use up more of it"
         return None
-
-
-_CPU = torch.device("cpu")
 
 
 def loss_in(result: Any) -> Any:
@@ -101,10 +116,15 @@ def keep_loss(result: Any) -> Loss | None:
     loss = loss_in(result)
     if not isinstance(loss, Tensor):
         return loss  # type: ignore[no-any-return]
-    if type(loss) is Tensor and loss.is_cpu and not loss.dim():
-        return loss.tolist()  # type: ignore[return-value]
     loss = loss.detach()
     return (loss.to_local() if hasattr(loss, "to_local") else loss).clone()
+
+
+def _autocast_dtypes(roster: Roster) -> dict[str, torch.dtype]:
+    types = {"cpu", *(device.type for device in roster.accelerators)}
+    return {
+        each: torch.get_autocast_dtype(each) for each in types if torch.is_autocast_enabled(each)
+    }
 
 
 @contextmanager

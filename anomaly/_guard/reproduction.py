@@ -34,8 +34,9 @@ def replay(bundle: PathLike, model: nn.Module, forward_backward: Callable[..., A
         )
     path = Path(bundle)
     saved, micro_batches = restore(path, Roster(model, []), forward_backward)
-    watch, recording = Watch(model, []), Recording()
-    recording.begin(watch.roster())
+    watch = Watch(model, [])
+    recording = Recording(watch)
+    recording.buffers.take(watch.roster().slots)
     recording.micro_batches = micro_batches
     outcome = rerun(recording, watch, {"loss", "gradient", "buffer"})
     report = outcome.report and diagnosis.traced(outcome, recording, watch).report

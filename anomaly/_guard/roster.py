@@ -1,6 +1,7 @@
 """What a guard watches: the tensors of a model and its optimizers, by name."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -24,8 +25,6 @@ class Roster:
     """Walking a model is slow, so this does it once, and can tell quickly if that still holds."""
 
     def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
-        self._optimizers = optimizers
-        self._identities = _native.load().identities
         self.modules = dict(model.named_modules())
 
         names = {parameter: name for name, parameter in model.named_parameters()}
@@ -37,11 +36,10 @@ class Roster:
                     self.optimizer_of[names.setdefault(parameter, outside_model)] = optimizer
         self.names = [name for tensor, name in names.items() if not _is_lazy(tensor)]
         self.parameters: list[Tensor] = [tensor for tensor in names if not _is_lazy(tensor)]
-        self._complete = len(self.names) == len(names)
 
         self.slots: list[BufferSlot] = []
-        self._tables: list[Any] = []
-        self._buffer_tables: list[Any] = []
+        tables: list[Any] = []
+        buffer_tables: list[Any] = []
         for prefix, module in self.modules.items():
             children, parameters, buffers = _torch.tables_of(module)
             self.slots += [
@@ -49,8 +47,8 @@ class Roster:
                 for key, tensor in buffers.items()
             ]
             if isinstance(parameters, dict):  # a script module's tables are not, and never change
-                self._tables += [children, parameters]
-                self._buffer_tables.append(buffers)
+                tables += [children, parameters]
+                buffer_tables.append(buffers)
 
         self.generators = [
             value
@@ -60,19 +58,20 @@ class Roster:
         ]
         devices = {parameter.device for parameter in self.parameters}
         self.accelerators = sorted((d for d in devices if d.type not in ("cpu", "meta")), key=str)
-        self._fingerprint = self._take_fingerprint()
+
+        # This roster keeps every member alive, so no other object can take one's address.
+        sample = next(iter(self.parameters), None)
+        self._take_fingerprint = partial(
+            _native.load().fingerprint, tables, buffer_tables, list(optimizers), sample
+        )
+        has_lazy = len(self.names) < len(names) or any(slot.lazy for slot in self.slots)
+        self._fingerprint = None if has_lazy else self._take_fingerprint()
 
     def is_current(self) -> bool:
-        return self._complete and self._take_fingerprint() == self._fingerprint
+        return self._take_fingerprint() == self._fingerprint
 
     def buffers(self) -> dict[str, Tensor]:
         return {slot.name: tensor for slot in self.slots if (tensor := held_in(slot)) is not None}
-
-    def _take_fingerprint(self) -> object:
-        # This roster keeps every member alive, so no other object can take one's address.
-        groups = [group["params"] for each in self._optimizers for group in each.param_groups]
-        device = self.parameters[0].device if self.parameters else None
-        return self._identities(self._tables, self._buffer_tables, groups), device
 
 
 def held_in(slot: BufferSlot) -> Tensor | None:

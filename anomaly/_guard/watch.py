@@ -1,7 +1,7 @@
 """The scan of each step, and what it knows of values that are non-finite on purpose."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -47,17 +47,11 @@ class Flaw:
     counts: Counts = _NONE
 
 
-class Scan(NamedTuple):
-    flaws: list[Flaw]
-    names: list[str]  # of the parameters
-    largest: bytes  # float64 magnitudes: each parameter's gradient, then the gauge, if any
-
-
 class Watch:
     def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
         self._model, self._optimizers = model, optimizers
         self._survey = _native.load().survey
-        self._roster: Roster | None = None
+        self.latest_roster: Roster | None = None  # which may be out of date
         self._seen: set[str] = set()
         self._allowed: dict[str, Counts] = {}  # masks and sentinels, by name
         self._sentinels: set[str] = set()  # the buffers known to hold NaN on purpose
@@ -67,24 +61,29 @@ class Watch:
         self._scan_all_until = _EARLY_STEPS
 
     def roster(self) -> Roster:
-        if self._roster is None or not self._roster.is_current():
-            self._roster = Roster(self._model, self._optimizers)
-            self._enrol(self._roster)
-        return self._roster
+        roster = self.latest_roster
+        if roster is None or not roster.is_current():
+            roster = self.latest_roster = Roster(self._model, self._optimizers)
+            self._enrol(roster)
+        return roster
 
-    def scan(self, losses: Iterable[Loss | None], gauge: Tensor | None = None) -> Scan:
-        """One pass and one host read. `gauge` is a number that the caller wants read with it."""
+    def scan(self, losses: list[Loss], gauge: Tensor | None) -> tuple[list[Flaw], list[str], bytes]:
+        """One pass and one host read. `gauge` is a number that the caller wants read with it.
+
+        Also gives the parameters' names, and as doubles the largest magnitude in each one's
+        gradient, followed by the gauge.
+        """
         roster = self.roster()
-        self._scans += 1
-        everything = self._scans <= self._scan_all_until
-        weights = self._weights if everything else self._shares[self._scans % len(self._shares)]
+        scans = self._scans = self._scans + 1
+        shares = self._shares
+        weights = self._weights if scans <= self._scan_all_until else shares[scans % len(shares)]
         return self._scan(roster, losses, weights, gauge)
 
     def scan_results(self, loss: Loss | None) -> list[Flaw]:
         """What a micro-batch has left behind. For replays, so it learns nothing from it."""
         allowed = dict(self._allowed)
         try:
-            return self._scan(self.roster(), [loss], {}, None).flaws
+            return self._scan(self.roster(), [] if loss is None else [loss], {}, None)[0]
         finally:
             self._allowed = allowed
 
@@ -119,45 +118,36 @@ class Watch:
         self._allowed[name] = Counts(*(math.inf if count else was for count, was in pairs))
 
     def _scan(
-        self,
-        roster: Roster,
-        losses: Iterable[Loss | None],
-        weights: dict[str, Tensor],
-        gauge: Tensor | None,
-    ) -> Scan:
-        flaws, unread = [], []
-        for loss in losses:
-            if isinstance(loss, Tensor):
-                unread.append(loss)
-            elif loss is not None and not math.isfinite(loss):
-                kind: Kind = "NaN" if math.isnan(loss) else "+Inf" if loss > 0 else "-Inf"
-                flaws.append(Flaw("loss", kind))
+        self, roster: Roster, losses: list[Loss], weights: dict[str, Tensor], gauge: Tensor | None
+    ) -> tuple[list[Flaw], list[str], bytes]:
         buffers = roster.buffers() if roster.slots else {}
-        others = [gauge, *unread, *buffers.values(), *weights.values()]
+        others = [gauge, *losses, *buffers.values(), *weights.values()]
         largest, flawed = self._survey(roster.parameters, others)
-        if flawed or self._allowed:
-            subjects: list[tuple[Watched, str | None, Tensor | None]] = [
-                *(("gradient", name, None) for name in roster.names),
-                ("gradient", None, gauge),
-                *(("loss", None, loss) for loss in unread),
-                *(("buffer", name, tensor) for name, tensor in buffers.items()),
-                *(("parameter", name, tensor) for name, tensor in weights.items()),
-            ]
-            held = dict.fromkeys(buffers.keys() & self._allowed.keys(), _NONE)
-            for index, *numbers in flawed:
-                (victim, name, tensor), counts = subjects[index], Counts(*numbers)
-                allowed = _NONE
-                if index < len(roster.parameters):
-                    tensor = roster.parameters[index].grad
-                elif name is not None:
-                    allowed = self._allowed.get(name, _NONE)
-                if name in held and victim == "buffer":
-                    held[name] = counts
-                if found := counts.beyond(allowed):
-                    flaws.append(Flaw(victim, found, name, tensor, counts))
-            self._narrow_allowances(held)
-            flaws.sort(key=lambda flaw: WATCHED.index(flaw.victim))
-        return Scan(flaws, roster.names, largest)
+        if not (flawed or self._allowed):
+            return [], roster.names, largest
+
+        subjects: list[tuple[Watched, str | None, Loss | None]] = [
+            *(("gradient", name, None) for name in roster.names),
+            ("gradient", None, gauge),
+            *(("loss", None, loss) for loss in losses),
+            *(("buffer", name, tensor) for name, tensor in buffers.items()),
+            *(("parameter", name, tensor) for name, tensor in weights.items()),
+        ]
+        flaws, held = [], dict.fromkeys(buffers.keys() & self._allowed.keys(), _NONE)
+        for index, *numbers in flawed:
+            (victim, name, value), counts, allowed = subjects[index], Counts(*numbers), _NONE
+            if index < len(roster.parameters):
+                value = roster.parameters[index].grad
+            elif name is not None:
+                allowed = self._allowed.get(name, _NONE)
+            if name in held and victim == "buffer":
+                held[name] = counts
+            if kind := counts.beyond(allowed):
+                tensor = value if isinstance(value, Tensor) else None
+                flaws.append(Flaw(victim, kind, name, tensor, counts))
+        self._narrow_allowances(held)
+        flaws.sort(key=lambda flaw: WATCHED.index(flaw.victim))
+        return flaws, roster.names, largest
 
     def _narrow_allowances(self, held: dict[str, Counts]) -> None:
         """A sentinel that has been filled in must not hide a later accident."""

@@ -1,16 +1,18 @@
 """Who spoiled a weight. The step that did it is gone, so this goes by what it left behind."""
 
 import math
+from array import array
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 from torch.optim import Optimizer
 
-from .. import _torch
 from .._facts import tensor_facts
 from .._frames import here
+from .._native.extension import native
 from .._report.data import Frames, Harm, Input, Origin, Report
 from .roster import is_in_model
 from .samples import non_finite
@@ -23,7 +25,7 @@ class StepWitness:
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
         self._frames: Frames = ()
-        self._versions: list[int] | None = []  # None if the steps cannot be seen
+        self._versions: bytes | None = b""  # None if the steps cannot be seen
         try:
             self._hook: Any = optimizer.register_step_post_hook(self._after_step)
         except AttributeError:
@@ -60,21 +62,18 @@ class StepWitness:
         return Report(origin, harm, notes=(timing, *clues, advice))
 
     def _after_step(self, *_: Any) -> None:
-        if torch.compiler.is_compiling():
+        if is_compiling():
             self._versions = None
             return
         self._frames = self._frames or here()
-        self._versions = _torch.versions_of(self._weights())
-
-    def _weights(self) -> list[Tensor]:
-        return [weight for group in self._optimizer.param_groups for weight in group["params"]]
+        self._versions = native.versions(self._optimizer)
 
     def _was_last_to_write(self, weight: Tensor) -> bool:
         if self._versions is None:
             return True
-        (version,) = _torch.versions_of([weight])
-        left = zip(self._weights(), self._versions, strict=False)
-        return any(each is weight and then == version for each, then in left)
+        weights = (each for group in self._optimizer.param_groups for each in group["params"])
+        left, now = array("q", self._versions), array("q", native.versions(self._optimizer))
+        return any(w is weight and a == b for w, a, b in zip(weights, left, now, strict=False))
 
     def _settings(self, weight: Tensor) -> dict[str, float]:
         groups: Sequence[dict[str, Any]] = self._optimizer.param_groups

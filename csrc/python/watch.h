@@ -1,11 +1,12 @@
-// What Guard does on every step for each tensor and module, which would be slow in Python.
+// What Guard does on every step. The step has just emptied the caches, so that each call from
+// Python into torch costs microseconds. These few calls stand for dozens.
 #pragma once
 
 #include <pybind11/pybind11.h>
 
 namespace anomaly::python {
 
-// Adds survey() and identities(). Both need the GIL, and keep nothing.
+// The functions need the GIL, and keep nothing between calls.
 void bind_watch(pybind11::module_& module);
 
 }  // namespace anomaly::python
