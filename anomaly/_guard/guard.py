@@ -9,13 +9,14 @@ from typing import Any, Literal, ParamSpec, Self, TypeVar, get_args
 
 import torch
 from torch import nn
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 
 from .. import _torch
 from .._blame.exceptions import _ABOUT_VALUES
 from .._blame.harm import COLLAPSED_SCALE
 from .._errors import AnomalyError, AnomalyWarning
+from .._native.extension import native
 from .._report.data import Report
 from ..callbacks import LogDirectory
 from ..callbacks._base import listed_callables
@@ -23,10 +24,10 @@ from ..callbacks._dispatch import CallbackLike, Dispatcher, warn_of_trouble, wit
 from ..callbacks._logdir import PathLike
 from ..callbacks._preprocessors import fault_of, is_milestone
 from . import bundle, diagnosis
-from .history import Chronicle
+from .history import history_of, new_chronicle
 from .inquiry import Inquiry
 from .ranks import Ranks
-from .recording import Recording
+from .recording import Recording, keep_loss
 from .repeats import Repeats
 from .rerun import rerun
 from .watch import WATCHED, Flaw, Watch, Watched
@@ -91,11 +92,12 @@ class Guard:
         self._model, self._policy, self._group = model, on_anomaly, process_group
         self._scaler = scaler if scaler is not None and scaler.is_enabled() else None
         self._max_skips, self._max_bundles = max_skips, max_bundles
-        self._checks = self._skips_in_a_row = 0
+        self._skips_in_a_row = 0
+        self._must_judge = True  # even a clean scan: there are other ranks, or a bad step to close
         self._ranks: Ranks | None = None  # found at the first step, when there is a process group
         self._watch = Watch(model, self._optimizers)
         self._recording = Recording(self._watch)
-        self._chronicle = Chronicle()
+        self._chronicle = new_chronicle()
         self._repeats = Repeats()
         self._inquiry = Inquiry(self._watch, self._recording, self._repeats, self._optimizers)
         self._bundled: set[object] = set()
@@ -109,20 +111,35 @@ class Guard:
 
     def run(self, forward_backward: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Calls a function that does forward and backward and returns the loss, and records it."""
-        return self._run(forward_backward, forward_backward, args, kwargs)
+        if is_dynamo_compiling():
+            return self._run_in_compiled_code(forward_backward, *args, **kwargs)
+        recording = self._recording
+        recording.add(forward_backward, args, kwargs)
+        try:
+            result = forward_backward(*args, **kwargs)
+        except Exception as error:
+            self._abandon_step(error)
+            raise
+        recording.losses.append(native.read_scalar(result) or keep_loss(result))
+        return result
 
     def check(self) -> bool:
         """Whether to go on with this step. Call it on every rank, before clipping."""
-        if is_compiling():
+        if is_dynamo_compiling():
             return bool(torch.compiler.disable(self.check)())
+        recording, step = self._recording, self.step
         try:
-            return self._check()
+            scale = (
+                _torch.scale_in_gradients(self._scaler, self._optimizers) if self._scaler else None
+            )
+            flaws, names, largest = self._watch.scan(recording.losses, scale)
+            self._chronicle.append((step, recording.losses, names, largest))
+            return self._judge(flaws) if flaws or self._must_judge else True
         finally:
-            self._recording.clear()
+            recording.clear()
             if self._has_callbacks:
-                self._dispatcher.step(self.step)
-            self._checks += 1
-            self.step += 1
+                self._dispatcher.step(step)
+            self.step = step + 1
 
     def check_weights(self) -> bool:
         """Whether the weights are fit to save. Call it on every rank, between two steps.
@@ -151,6 +168,7 @@ class Guard:
         self.last_report = state["last_report"] and Report.from_dict(state["last_report"])
         self.step, self._skips_in_a_row = state["step"], state["skips_in_a_row"]
         self._repeats.occurrences = Counter(state["occurrences"])
+        self._must_judge = True
 
     def close(self) -> None:
         """Finishes the callbacks. Happens by itself when the guard is dropped, or at exit."""
@@ -163,48 +181,28 @@ class Guard:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _run(
-        self,
-        function: Callable[..., T],
-        again: Callable[..., Any],
-        args: Sequence[Any],
-        kwargs: dict[str, Any],
+    def _run_in_compiled_code(
+        self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
     ) -> T:
-        """For a trainer, what repeats a micro-batch need not be what runs it."""
-        if not callable(function):
-            raise TypeError(
-                f"guard.run() takes a function, not a {type(function).__name__}. Write "
-                "guard.run(forward_backward, batch), and let the guard call it."
-            )
-        add, add_result = self._recording.add, self._recording.add_result
-        if is_compiling():
-            add, add_result = torch.compiler.disable(add), torch.compiler.disable(add_result)
-        add(again, args, kwargs)
-        try:
-            result = function(*args, **kwargs)
-        except Exception as error:
-            self._annotate(error)
-            self._recording.clear()
-            raise
-        add_result(result)
+        """The user's function is to be compiled, and our bookkeeping is not."""
+        torch.compiler.disable(self._recording.add)(function, args, kwargs)
+        result = function(*args, **kwargs)
+        torch.compiler.disable(self._recording.add_result)(result)
         return result
 
-    def _check(self) -> bool:
-        losses, scaler = self._recording.losses, self._scaler
-        scale = _torch.scale_in_gradients(scaler, self._optimizers) if scaler else None
-        seen, names, largest = self._watch.scan(losses, scale)
-        flaws = seen
-        if seen and scaler and scaler.get_scale() >= COLLAPSED_SCALE:
+    def _judge(self, seen: list[Flaw]) -> bool:
+        flaws, ranks = seen, self._join()
+        if seen and self._scaler and self._scaler.get_scale() >= COLLAPSED_SCALE:
             flaws = [flaw for flaw in seen if flaw.victim != "gradient"]
-        if flaws or not seen:  # an overflow says nothing of the trend
-            self._chronicle.rows.append((self.step, losses, names, largest))
-
-        ranks = self._ranks or self._join()
-        victims = _victims_on_any_rank(flaws, ranks) if flaws or ranks.size > 1 else None
+            if not flaws:
+                self._chronicle.pop()  # an overflow says nothing of the trend
+        victims = _victims_on_any_rank(flaws, ranks)
         if victims and (report := self._inquire(flaws, victims, self._action())):
+            self._must_judge = True
             return self._act(report, flaws, victims)
         self._skips_in_a_row = 0
         self._inquiry.let_through = None
+        self._must_judge = ranks.size > 1
         return True
 
     def _join(self) -> Ranks:
@@ -221,7 +219,7 @@ class Guard:
             victims,
             self._join(),
             self.step,
-            is_first=self._checks == 0,
+            is_first=self._watch.scans <= 1,
             may_recall=action != "raise",
             complete=lambda report: self._complete(report, action),
         )
@@ -237,7 +235,7 @@ class Guard:
             )
             report = replace(report, notes=(*report.notes, note))
         try:
-            report = replace(report, history=self._chronicle.history())
+            report = replace(report, history=history_of(self._chronicle))
             return self._with_bundle(report)
         except Exception as error:
             warn_of_trouble(f"No bundle was saved: {type(error).__name__}: {error}")
@@ -289,6 +287,10 @@ class Guard:
                 warn_of_trouble(str(report))  # a rank that raised alone would hang the others
             else:
                 warnings.warn(str(report), AnomalyWarning, stacklevel=5)
+
+    def _abandon_step(self, error: Exception) -> None:
+        self._annotate(error)
+        self._recording.clear()
 
     def _annotate(self, error: Exception) -> None:
         """An op may refuse a NaN before any check. With other ranks, a lone replay could hang."""

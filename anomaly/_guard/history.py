@@ -17,12 +17,12 @@ _RISEN, _BLOWN_UP = 3, 10  # times a curve's usual level
 
 class _Row(NamedTuple):
     step: int
-    losses: list[Loss]
+    losses: list[Loss | None]
     names: list[str]
     largest: bytes  # as Watch.scan gives it. The gauge is the gradients' loss scale, or 0.
 
     def loss(self) -> float:
-        losses = [float(loss) for loss in self.losses]
+        losses = [float(loss) for loss in self.losses if loss is not None]
         return sum(losses) / len(losses) if losses else math.nan
 
     def gradients(self) -> dict[str, float]:
@@ -31,40 +31,41 @@ class _Row(NamedTuple):
         return {name: value / scale for name, value in zip(self.names, magnitudes, strict=False)}
 
 
-class Chronicle:
-    """Keeps the scans as they came. All the work waits until there is a report."""
+# Plain tuples of _Row's fields, as the scans gave them. All the work waits until there is a report.
+Chronicle = deque[tuple[int, list[Loss | None], list[str], bytes]]
 
-    def __init__(self) -> None:
-        # Plain tuples of _Row's fields, which are much quicker to make.
-        self.rows: deque[tuple[int, list[Loss], list[str], bytes]] = deque(maxlen=_STEPS)
 
-    def history(self) -> History | None:
-        rows = [_Row(*row) for row in self.rows]
-        if not rows:
-            return None
-        gradients = [row.gradients() for row in rows]
-        curves = {name: [each.get(name, 0.0) for each in gradients] for name in rows[-1].names}
-        before = [
-            position
-            for position, each in enumerate(gradients[:-1])
-            if each and all(map(math.isfinite, each.values()))
-        ]
-        lead_ups = {name: [curve[i] for i in before] for name, curve in curves.items()}
-        growing = _onset([max(gradients[i].values()) for i in before]) is not None
-        onsets = {
-            name: (onset, -values[onset] / _usual(values))
-            for name, values in lead_ups.items()
-            if growing and (onset := _onset(values)) is not None
-        }
-        first = min(onsets, key=onsets.__getitem__, default=None)
-        shown = sorted(curves, key=lambda name: (name != first, -max(lead_ups[name], default=0)))
-        return History(
-            steps=tuple(row.step for row in rows),
-            loss=tuple(row.loss() for row in rows),
-            gradients={name: tuple(curves[name]) for name in shown[:_PARAMETERS_SHOWN]},
-            trend="growing" if growing else "sudden" if len(before) >= 3 else "unknown",
-            first_to_grow=first,
-        )
+def new_chronicle() -> Chronicle:
+    return deque(maxlen=_STEPS)
+
+
+def history_of(chronicle: Chronicle) -> History | None:
+    rows = [_Row(*row) for row in chronicle]
+    if not rows:
+        return None
+    gradients = [row.gradients() for row in rows]
+    curves = {name: [each.get(name, 0.0) for each in gradients] for name in rows[-1].names}
+    before = [
+        position
+        for position, each in enumerate(gradients[:-1])
+        if each and all(map(math.isfinite, each.values()))
+    ]
+    lead_ups = {name: [curve[i] for i in before] for name, curve in curves.items()}
+    growing = _onset([max(gradients[i].values()) for i in before]) is not None
+    onsets = {
+        name: (onset, -values[onset] / _usual(values))
+        for name, values in lead_ups.items()
+        if growing and (onset := _onset(values)) is not None
+    }
+    first = min(onsets, key=onsets.__getitem__, default=None)
+    shown = sorted(curves, key=lambda name: (name != first, -max(lead_ups[name], default=0)))
+    return History(
+        steps=tuple(row.step for row in rows),
+        loss=tuple(row.loss() for row in rows),
+        gradients={name: tuple(curves[name]) for name in shown[:_PARAMETERS_SHOWN]},
+        trend="growing" if growing else "sudden" if len(before) >= 3 else "unknown",
+        first_to_grow=first,
+    )
 
 
 def _usual(values: Sequence[float]) -> float:

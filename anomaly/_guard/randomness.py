@@ -13,6 +13,8 @@ from torch import Tensor
 from .roster import Roster
 
 _TWISTER_BYTES = 625 * 4  # a Mersenne Twister's words, and its position in them
+# The position moves with each draw, and all words change when it wraps or is seeded.
+_PEEKED_BYTES = 4 * 4
 
 
 class RandomState(NamedTuple):
@@ -82,10 +84,16 @@ def _python_memory(generator: Any) -> Any:
     known = sys.implementation.name == "cpython" and 0 <= size - _TWISTER_BYTES < 8
     if not known or type(generator) is not random.Random:
         return None
-    return (ctypes.c_char * _TWISTER_BYTES).from_address(id(generator) + object.__basicsize__)
+    return _memory_at(id(generator) + object.__basicsize__)  # the position comes first
 
 
 def _numpy_memory(generator: Any) -> Any:
     if type(generator) is not np.random.MT19937:
         return None
-    return (ctypes.c_char * _TWISTER_BYTES).from_address(generator.ctypes.state_address)
+    return _memory_at(
+        generator.ctypes.state_address + _TWISTER_BYTES - _PEEKED_BYTES
+    )  # and here last
+
+
+def _memory_at(address: int) -> Any:
+    return (ctypes.c_char * _PEEKED_BYTES).from_address(address)

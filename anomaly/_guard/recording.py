@@ -2,8 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,8 +19,7 @@ from .watch import Loss, Watch
 _MOST_MICRO_BATCHES = 4096
 
 
-@dataclass(slots=True)
-class MicroBatch:
+class MicroBatch(NamedTuple):
     function: Callable[..., Any]
     args: Sequence[Any]
     kwargs: dict[str, Any]
@@ -29,9 +27,9 @@ class MicroBatch:
     random: RandomState
     autocast: dict[str, torch.dtype]  # by device type, where it was on
 
-    def spare(self) -> Self:
+    def spare(self) -> "MicroBatch":
         """A copy to run, since the function may change its batch."""
-        return replace(self, args=batch.copy_of(self.args), kwargs=batch.copy_of(self.kwargs))
+        return self._replace(args=batch.copy_of(self.args), kwargs=batch.copy_of(self.kwargs))
 
     def run_again(self) -> Any:
         self.random.restore(self.cpu_random)
@@ -44,31 +42,31 @@ class MicroBatch:
 
 class Recording:
     def __init__(self, watch: Watch) -> None:
-        self.micro_batches: list[MicroBatch] = []
-        self.losses: list[Loss] = []
+        self.losses: list[Loss | None] = []
         self.buffers = BufferSnapshot()  # as they were before the first micro-batch
+        self._entries: list[tuple[Any, ...]] = []  # MicroBatch's fields: a tuple is quicker to make
         self._watch = watch
         self._random = RandomReader()
-        self._native = _native.load()
+        self._capture = _native.load().capture
+
+    @property
+    def micro_batches(self) -> list[MicroBatch]:
+        return [MicroBatch(*entry) for entry in self._entries]
 
     def add(
         self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
     ) -> None:
-        roster = self._watch.latest_roster
-        if not self.micro_batches:
-            if roster is None or roster.slots:
-                roster = self._watch.roster()
-                self.buffers.take(roster.slots)
-        elif len(self.micro_batches) >= _MOST_MICRO_BATCHES:
-            warn_of_trouble(
-                f"guard.run() was called {_MOST_MICRO_BATCHES} times with no guard.check(), so "
-                "those batches are forgotten. Call check() before each optimizer step."
+        if not callable(function):
+            raise TypeError(
+                f"guard.run() takes a function, not a {type(function).__name__}. Write "
+                "guard.run(forward_backward, batch), and let the guard call it."
             )
-            self.micro_batches, self.losses = [], []
-        assert roster is not None
-        copied, cpu_random, is_autocast_on = self._native.capture(args)
-        self.micro_batches.append(
-            MicroBatch(
+        roster = self._watch.latest_roster
+        if roster is None or roster.slots or self._entries:
+            roster = self._make_room()
+        copied, cpu_random, is_autocast_on = self._capture(args)
+        self._entries.append(
+            (
                 function,
                 copied or batch.copy_of(args),
                 kwargs and batch.copy_of(kwargs),
@@ -79,18 +77,33 @@ class Recording:
         )
 
     def add_result(self, result: Any) -> None:
-        loss: Loss | None = self._native.read_scalar(result)
-        if loss is not None or (loss := keep_loss(result)) is not None:
-            self.losses.append(loss)
+        self.losses.append(keep_loss(result))
+
+    def load(self, micro_batches: list[MicroBatch]) -> None:
+        self._make_room()
+        self._entries = list(micro_batches)
 
     def clear(self) -> None:
-        self.micro_batches, self.losses = [], []
+        self._entries, self.losses = [], []
         if self.buffers.slots:
             self.buffers.release()
 
+    def _make_room(self) -> Roster:
+        if len(self._entries) >= _MOST_MICRO_BATCHES:
+            warn_of_trouble(
+                f"guard.run() was called {_MOST_MICRO_BATCHES} times with no guard.check(), so "
+                "those batches are forgotten. Call check() before each optimizer step."
+            )
+            self.clear()
+        roster = self._watch.latest_roster
+        if roster is None or not self._entries:
+            roster = self._watch.roster()
+            self.buffers.take(roster.slots)
+        return roster
+
     def obstacle(self) -> str | None:
         """Why this cannot be run again, if it cannot."""
-        if not self.micro_batches:
+        if not self._entries:
             return "no forward and backward pass went through guard.run()"
         if any(batch.holds_iterator((m.args, m.kwargs)) for m in self.micro_batches):
             return "its batch is an iterator, and a replay would use up more of it"

@@ -36,8 +36,7 @@ def replay(bundle: PathLike, model: nn.Module, forward_backward: Callable[..., A
     saved, micro_batches = restore(path, Roster(model, []), forward_backward)
     watch = Watch(model, [])
     recording = Recording(watch)
-    recording.buffers.take(watch.roster().slots)
-    recording.micro_batches = micro_batches
+    recording.load(micro_batches)
     outcome = rerun(recording, watch, {"loss", "gradient", "buffer"})
     report = outcome.report and diagnosis.traced(outcome, recording, watch).report
     if report is None:

@@ -1,7 +1,5 @@
 """What a guard watches: the tensors of a model and its optimizers, by name."""
 
-from collections.abc import Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -24,7 +22,8 @@ class BufferSlot(NamedTuple):
 class Roster:
     """Walking a model is slow, so this does it once, and can tell quickly if that still holds."""
 
-    def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+    def __init__(self, model: nn.Module, optimizers: list[Optimizer]) -> None:
+        self._optimizers, self._identities = optimizers, _native.load().identities
         self.modules = dict(model.named_modules())
 
         names = {parameter: name for name, parameter in model.named_parameters()}
@@ -38,8 +37,8 @@ class Roster:
         self.parameters: list[Tensor] = [tensor for tensor in names if not _is_lazy(tensor)]
 
         self.slots: list[BufferSlot] = []
-        tables: list[Any] = []
-        buffer_tables: list[Any] = []
+        self._tables: list[Any] = []
+        self._buffer_tables: list[Any] = []
         for prefix, module in self.modules.items():
             children, parameters, buffers = _torch.tables_of(module)
             self.slots += [
@@ -47,8 +46,8 @@ class Roster:
                 for key, tensor in buffers.items()
             ]
             if isinstance(parameters, dict):  # a script module's tables are not, and never change
-                tables += [children, parameters]
-                buffer_tables.append(buffers)
+                self._tables += [children, parameters]
+                self._buffer_tables.append(buffers)
 
         self.generators = [
             value
@@ -59,16 +58,25 @@ class Roster:
         devices = {parameter.device for parameter in self.parameters}
         self.accelerators = sorted((d for d in devices if d.type not in ("cpu", "meta")), key=str)
 
-        # This roster keeps every member alive, so no other object can take one's address.
-        sample = next(iter(self.parameters), None)
-        self._take_fingerprint = partial(
-            _native.load().fingerprint, tables, buffer_tables, list(optimizers), sample
-        )
+        # A list of groups and each group's list. A glance at their sizes shows most changes.
+        self.optimizer_lists = self._find_optimizer_lists()
         has_lazy = len(self.names) < len(names) or any(slot.lazy for slot in self.slots)
+        self.optimizer_size = (
+            sum(map(len, self.optimizer_lists)) if optimizers and not has_lazy else None
+        )
         self._fingerprint = None if has_lazy else self._take_fingerprint()
 
     def is_current(self) -> bool:
         return self._take_fingerprint() == self._fingerprint
+
+    def _find_optimizer_lists(self) -> list[list[Any]]:
+        groups = [optimizer.param_groups for optimizer in self._optimizers]
+        return groups + [group["params"] for each in groups for group in each]
+
+    def _take_fingerprint(self) -> object:
+        # This roster keeps every member alive, so no other object can take one's address.
+        members = self._identities(self._tables, self._buffer_tables, self._find_optimizer_lists())
+        return members, self.parameters and self.parameters[0].device
 
     def buffers(self) -> dict[str, Tensor]:
         return {slot.name: tensor for slot in self.slots if (tensor := held_in(slot)) is not None}

@@ -1,8 +1,7 @@
 """The scan of each step, and what it knows of values that are non-finite on purpose."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from torch import Tensor, nn
@@ -21,6 +20,8 @@ WATCHED: tuple[Watched, ...] = ("loss", "gradient", "buffer", "parameter")
 _SHARES = 16
 _SMALLEST_SHARE = 2**19  # elements
 _EARLY_STEPS = 3
+# What an optimizer gains is noticed at once, and other changes to the model within so many steps.
+_STEPS_BETWEEN_WALKS = 16
 
 
 class Counts(NamedTuple):
@@ -48,7 +49,7 @@ class Flaw:
 
 
 class Watch:
-    def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+    def __init__(self, model: nn.Module, optimizers: list[Optimizer]) -> None:
         self._model, self._optimizers = model, optimizers
         self._survey = _native.load().survey
         self.latest_roster: Roster | None = None  # which may be out of date
@@ -57,7 +58,7 @@ class Watch:
         self._sentinels: set[str] = set()  # the buffers known to hold NaN on purpose
         self._weights: dict[str, Tensor] = {}
         self._shares: list[dict[str, Tensor]] = []
-        self._scans = 0
+        self.scans = 0
         self._scan_all_until = _EARLY_STEPS
 
     def roster(self) -> Roster:
@@ -67,25 +68,40 @@ class Watch:
             self._enrol(roster)
         return roster
 
-    def scan(self, losses: list[Loss], gauge: Tensor | None) -> tuple[list[Flaw], list[str], bytes]:
+    def scan(
+        self, losses: list[Loss | None], gauge: Tensor | None
+    ) -> tuple[list[Flaw], list[str], bytes]:
         """One pass and one host read. `gauge` is a number that the caller wants read with it.
 
         Also gives the parameters' names, and as doubles the largest magnitude in each one's
         gradient, followed by the gauge.
         """
-        roster = self.roster()
-        scans = self._scans = self._scans + 1
+        scans = self.scans = self.scans + 1
+        roster = self.latest_roster
+        if not (
+            roster
+            and scans % _STEPS_BETWEEN_WALKS
+            and sum(map(len, roster.optimizer_lists)) == roster.optimizer_size
+        ):
+            roster = self.roster()
         shares = self._shares
         weights = self._weights if scans <= self._scan_all_until else shares[scans % len(shares)]
-        return self._scan(roster, losses, weights, gauge)
+        buffers = roster.buffers() if roster.slots else {}
+        others = [gauge, *losses, *buffers.values(), *weights.values()]
+        largest, flawed = self._survey(roster.parameters, others)
+        if not (flawed or self._allowed):
+            return [], roster.names, largest
+        found = _named(flawed, roster, losses, buffers, weights)
+        flaws = self._beyond_allowance(found)
+        self._narrow_allowances(buffers, found)
+        return flaws, roster.names, largest
 
     def scan_results(self, loss: Loss | None) -> list[Flaw]:
         """What a micro-batch has left behind. For replays, so it learns nothing from it."""
-        allowed = dict(self._allowed)
-        try:
-            return self._scan(self.roster(), [] if loss is None else [loss], {}, None)[0]
-        finally:
-            self._allowed = allowed
+        roster = self.roster()
+        buffers, losses = roster.buffers(), [loss]
+        _, flawed = self._survey(roster.parameters, [None, *losses, *buffers.values()])
+        return self._beyond_allowance(_named(flawed, roster, losses, buffers, {}))
 
     def scan_weights(self) -> list[Flaw]:
         self.roster()
@@ -95,7 +111,7 @@ class Watch:
         return flaws
 
     def scan_all_weights_next(self) -> None:
-        self._scan_all_until = max(self._scan_all_until, self._scans + 1)
+        self._scan_all_until = max(self._scan_all_until, self.scans + 1)
 
     def flaws_in(self, victim: Watched, tensors: dict[str, Tensor]) -> list[Flaw]:
         return [
@@ -117,42 +133,20 @@ class Watch:
         pairs = zip(flaw.counts, self._allowed.get(name, _NONE), strict=True)
         self._allowed[name] = Counts(*(math.inf if count else was for count, was in pairs))
 
-    def _scan(
-        self, roster: Roster, losses: list[Loss], weights: dict[str, Tensor], gauge: Tensor | None
-    ) -> tuple[list[Flaw], list[str], bytes]:
-        buffers = roster.buffers() if roster.slots else {}
-        others = [gauge, *losses, *buffers.values(), *weights.values()]
-        largest, flawed = self._survey(roster.parameters, others)
-        if not (flawed or self._allowed):
-            return [], roster.names, largest
+    def _beyond_allowance(self, found: list[Flaw]) -> list[Flaw]:
+        flaws = []
+        for flaw in found:
+            is_kept = flaw.victim in ("buffer", "parameter")
+            allowed = self._allowed.get(flaw.name or "", _NONE) if is_kept else _NONE
+            if kind := flaw.counts.beyond(allowed):
+                flaws.append(replace(flaw, kind=kind))
+        return sorted(flaws, key=lambda flaw: WATCHED.index(flaw.victim))
 
-        subjects: list[tuple[Watched, str | None, Loss | None]] = [
-            *(("gradient", name, None) for name in roster.names),
-            ("gradient", None, gauge),
-            *(("loss", None, loss) for loss in losses),
-            *(("buffer", name, tensor) for name, tensor in buffers.items()),
-            *(("parameter", name, tensor) for name, tensor in weights.items()),
-        ]
-        flaws, held = [], dict.fromkeys(buffers.keys() & self._allowed.keys(), _NONE)
-        for index, *numbers in flawed:
-            (victim, name, value), counts, allowed = subjects[index], Counts(*numbers), _NONE
-            if index < len(roster.parameters):
-                value = roster.parameters[index].grad
-            elif name is not None:
-                allowed = self._allowed.get(name, _NONE)
-            if name in held and victim == "buffer":
-                held[name] = counts
-            if kind := counts.beyond(allowed):
-                tensor = value if isinstance(value, Tensor) else None
-                flaws.append(Flaw(victim, kind, name, tensor, counts))
-        self._narrow_allowances(held)
-        flaws.sort(key=lambda flaw: WATCHED.index(flaw.victim))
-        return flaws, roster.names, largest
-
-    def _narrow_allowances(self, held: dict[str, Counts]) -> None:
+    def _narrow_allowances(self, buffers: dict[str, Tensor], found: list[Flaw]) -> None:
         """A sentinel that has been filled in must not hide a later accident."""
-        for name, counts in held.items():
-            pairs = zip(counts, self._allowed.pop(name), strict=True)
+        held = {flaw.name: flaw.counts for flaw in found if flaw.victim == "buffer"}
+        for name in buffers.keys() & self._allowed.keys():
+            pairs = zip(held.get(name, _NONE), self._allowed.pop(name), strict=True)
             left = Counts(*(was if was == math.inf else min(count, was) for count, was in pairs))
             if any(left):
                 self._allowed[name] = left
@@ -179,6 +173,31 @@ class Watch:
             if name in roster.optimizer_of or not self._optimizers
         }
         self._shares = _split(self._weights)
+
+
+def _named(
+    flawed: list[tuple[int, int, int, int]],
+    roster: Roster,
+    losses: list[Loss | None],
+    buffers: dict[str, Tensor],
+    weights: dict[str, Tensor],
+) -> list[Flaw]:
+    """Turns positions in a survey into names. Masks and sentinels are still among these."""
+    subjects: list[tuple[Watched, str | None, object]] = [
+        *(("gradient", name, None) for name in roster.names),
+        ("gradient", None, None),  # the gauge
+        *(("loss", None, loss) for loss in losses),
+        *(("buffer", name, tensor) for name, tensor in buffers.items()),
+        *(("parameter", name, tensor) for name, tensor in weights.items()),
+    ]
+    flaws = []
+    for index, *numbers in flawed:
+        (victim, name, value), counts = subjects[index], Counts(*numbers)
+        if index < len(roster.parameters):
+            value = roster.parameters[index].grad
+        tensor = value if isinstance(value, Tensor) else None
+        flaws.append(Flaw(victim, counts.beyond(_NONE) or "NaN", name, tensor, counts))
+    return flaws
 
 
 def _split(weights: dict[str, Tensor]) -> list[dict[str, Tensor]]:

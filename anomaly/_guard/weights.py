@@ -3,11 +3,12 @@
 import math
 from array import array
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 
 from .._facts import tensor_facts
@@ -17,6 +18,8 @@ from .._report.data import Frames, Harm, Input, Origin, Report
 from .roster import is_in_model
 from .samples import non_finite
 from .watch import Flaw
+
+_PARAMS = itemgetter("params")
 
 
 class StepWitness:
@@ -62,17 +65,18 @@ class StepWitness:
         return Report(origin, harm, notes=(timing, *clues, advice))
 
     def _after_step(self, *_: Any) -> None:
-        if is_compiling():
+        if is_dynamo_compiling():
             self._versions = None
             return
         self._frames = self._frames or here()
-        self._versions = native.versions(self._optimizer)
+        self._versions = native.versions(list(map(_PARAMS, self._optimizer.param_groups)))
 
     def _was_last_to_write(self, weight: Tensor) -> bool:
         if self._versions is None:
             return True
-        weights = (each for group in self._optimizer.param_groups for each in group["params"])
-        left, now = array("q", self._versions), array("q", native.versions(self._optimizer))
+        groups = list(map(_PARAMS, self._optimizer.param_groups))
+        weights = (each for group in groups for each in group)
+        left, now = array("q", self._versions), array("q", native.versions(groups))
         return any(w is weight and a == b for w, a, b in zip(weights, left, now, strict=False))
 
     def _settings(self, weight: Tensor) -> dict[str, float]:

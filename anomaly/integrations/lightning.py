@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from .. import _torch
 from .._errors import AnomalyWarning
-from .._guard import Guard
+from .._guard import Guard, is_replaying
 from .._guard.recording import loss_in
 from .._guard.shadow import shadowed
 from .._report.data import Report
@@ -143,7 +143,11 @@ class _GuardedFit:
         if self._skips and self._logged is None:
             self._logged = LoggedMetrics(self._trainer, self._metrics)
         self.guard.step = self._trainer.global_step
-        return self.guard._run(training_step, self._forward_backward, args, kwargs)
+
+        def micro_batch(*args: Any, **kwargs: Any) -> Any:
+            return (self._forward_backward if is_replaying() else training_step)(*args, **kwargs)
+
+        return self.guard.run(micro_batch, *args, **kwargs)
 
     def _forward_backward(self, *args: Any, **kwargs: Any) -> Any:
         """A micro-batch without Lightning's hooks and logging, for a replay."""

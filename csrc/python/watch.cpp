@@ -14,85 +14,92 @@
 namespace anomaly::python {
 namespace {
 
-template <typename T>
-py::bytes bytes_of(const std::vector<T>& items) {
-  return {reinterpret_cast<const char*>(items.data()), items.size() * sizeof(T)};
+using Arguments = c10::ArrayRef<PyObject*>;
+
+// Borrowed from a list or a tuple.
+Arguments items_of(PyObject* sequence) {
+  if (!PyList_Check(sequence) && !PyTuple_Check(sequence)) throw py::type_error("expected a list");
+  return {PySequence_Fast_ITEMS(sequence), static_cast<size_t>(PySequence_Fast_GET_SIZE(sequence))};
+}
+
+// Null for anything else. Unlike THPVariable_Check, this never asks a metaclass.
+const at::Tensor* tensor_in(PyObject* object) {
+  auto* type = reinterpret_cast<PyTypeObject*>(THPVariableClass);
+  return PyObject_TypeCheck(object, type) ? &THPVariable_Unpack(object) : nullptr;
+}
+
+template <typename Vector>
+py::bytes bytes_of(const Vector& items) {
+  return {reinterpret_cast<const char*>(items.data()), items.size() * sizeof(items[0])};
 }
 
 scan::Tally tally_of(double number) {
   return {std::isnan(number), number == INFINITY, number == -INFINITY, std::abs(number)};
 }
 
-// Scans the gradient of each parameter, then each of the others: a tensor, a float or None. Gives
-// the largest magnitudes as doubles, and (position, nan, +inf, -inf) for those that are not finite.
-py::tuple survey(const py::list& parameters, const py::list& others) {
-  std::vector<at::Tensor> tensors = tensors_in(parameters);
-  for (at::Tensor& each : tensors) each = at::Tensor(each.grad());
-  for (at::Tensor& each : tensors_in(others)) tensors.push_back(std::move(each));
+py::tuple counts_at(size_t position, const scan::Tally& tally) {
+  return py::make_tuple(position, tally.nan, tally.positive_inf, tally.negative_inf);
+}
+
+// Takes lists. Scans the gradient of each parameter in the first, then each item of the others: a
+// tensor, a float or None. Gives the largest magnitudes as doubles, and a list of
+// (position, nan, +inf, -inf) for those that are not finite.
+py::object survey(Arguments lists) {
+  c10::SmallVector<at::Tensor, 64> tensors;
+  c10::SmallVector<std::pair<size_t, double>, 8> numbers;
+  for (size_t i = 0; i < lists.size(); ++i) {
+    for (PyObject* item : items_of(lists[i])) {
+      if (PyFloat_CheckExact(item)) numbers.emplace_back(tensors.size(), PyFloat_AS_DOUBLE(item));
+      const at::Tensor* tensor = tensor_in(item);
+      tensors.push_back(!tensor ? at::Tensor() : i == 0 ? tensor->grad() : *tensor);
+    }
+  }
 
   std::vector<scan::Tally> tallies;
   {
     py::gil_scoped_release while_a_device_works;
     tallies = trace::tally(tensors);
   }
-  for (size_t i = 0; i < others.size(); ++i) {
-    PyObject* other = PyList_GET_ITEM(others.ptr(), i);
-    if (PyFloat_Check(other)) tallies[parameters.size() + i] = tally_of(PyFloat_AS_DOUBLE(other));
-  }
+  for (auto [position, number] : numbers) tallies[position] = tally_of(number);
 
-  std::vector<double> largest(tallies.size());
+  c10::SmallVector<double, 64> largest;
   py::list flawed;
-  for (size_t i = 0; i < tallies.size(); ++i) {
-    const auto& [nan, positive_inf, negative_inf, finite] = tallies[i];
-    largest[i] = finite;
-    if (nan || positive_inf || negative_inf) {
-      largest[i] = nan ? NAN : INFINITY;
-      flawed.append(py::make_tuple(i, nan, positive_inf, negative_inf));
-    }
+  for (const scan::Tally& tally : tallies) {
+    bool has_inf = tally.positive_inf || tally.negative_inf;
+    if (tally.nan || has_inf) flawed.append(counts_at(largest.size(), tally));
+    largest.push_back(tally.nan ? NAN : has_inf ? INFINITY : tally.largest);
   }
   return py::make_tuple(bytes_of(largest), flawed);
 }
 
-template <typename Visit>
-void for_each_parameter(py::handle optimizer, Visit visit) {
-  static const py::handle groups = PyUnicode_InternFromString("param_groups");
-  static const py::handle params = PyUnicode_InternFromString("params");
-  for (py::handle group : optimizer.attr(groups)) {
-    for (py::handle parameter : group[params]) visit(parameter);
-  }
-}
-
-// Changes when a dict in `by_value` gets another value, one in `by_key` another key, or an
-// optimizer another parameter, and when `sample`, a tensor or None, moves to another device.
-py::bytes fingerprint(const py::list& by_value, const py::list& by_key, const py::list& optimizers,
-                      py::handle sample) {
-  std::vector<size_t> marks;
-  marks.reserve(4 * by_value.size());
-  auto mark = [&](py::handle member) { marks.push_back(reinterpret_cast<size_t>(member.ptr())); };
-  auto mark_members = [&](const py::list& tables, bool keys) {
-    for (py::handle table : tables) {
-      PyObject *key, *value;
-      for (Py_ssize_t at = 0; PyDict_Next(table.ptr(), &at, &key, &value);)
-        mark(keys ? key : value);
+// Takes a list of lists of parameters. Gives the version counter of each parameter, as int64.
+py::object versions(Arguments arguments) {
+  c10::SmallVector<int64_t, 64> counters;
+  for (PyObject* group : items_of(arguments.at(0))) {
+    for (PyObject* parameter : items_of(group)) {
+      const at::Tensor* tensor = tensor_in(parameter);
+      counters.push_back(tensor && !tensor->is_inference() ? tensor->_version() : 0);
     }
-  };
-  mark_members(by_value, false);
-  mark_members(by_key, true);
-  for (py::handle optimizer : optimizers) for_each_parameter(optimizer, mark);
-  if (THPVariable_Check(sample.ptr())) {
-    marks.push_back(std::hash<c10::Device>()(THPVariable_Unpack(sample.ptr()).device()));
   }
-  return bytes_of(marks);
+  return bytes_of(counters);
 }
 
-// The version counter of each of the optimizer's parameters, as int64.
-py::bytes versions(py::handle optimizer) {
-  std::vector<int64_t> counters;
-  for_each_parameter(optimizer, [&](py::handle each) {
-    bool counts = THPVariable_Check(each.ptr()) && !THPVariable_Unpack(each.ptr()).is_inference();
-    counters.push_back(counts ? THPVariable_Unpack(each.ptr())._version() : 0);
-  });
-  return bytes_of(counters);
+// Takes three lists. Gives the addresses of the values of the dicts in the first, of the keys of
+// the dicts in the second, and of the items of the lists in the third.
+py::object identities(Arguments lists) {
+  std::vector<PyObject*> members;
+  for (bool keys : {false, true}) {
+    for (PyObject* table : items_of(lists.at(keys))) {
+      PyObject *key, *value;
+      for (Py_ssize_t at = 0; PyDict_Next(table, &at, &key, &value);) {
+        members.push_back(keys ? key : value);
+      }
+    }
+  }
+  for (PyObject* list : items_of(lists.at(2))) {
+    for (PyObject* item : items_of(list)) members.push_back(item);
+  }
+  return bytes_of(members);
 }
 
 // Null unless it is a torch.Tensor itself, whose values lie as they are in the CPU's memory.
@@ -128,9 +135,9 @@ py::object copy_simple(py::handle value) {
   return py::reinterpret_steal<py::object>(THPVariable_Wrap(std::move(copy)));
 }
 
-// What a micro-batch starts from: a copy of its arguments, or None if they are not simple; the
-// state of torch's CPU generator; and whether autocast is on for any device.
-py::tuple capture(py::handle arguments) {
+// What a micro-batch starts from: a copy of a tuple of arguments, or None if they are not simple;
+// the state of torch's CPU generator; and whether autocast is on for any device.
+py::object capture(Arguments arguments) {
   at::Generator generator = at::detail::getDefaultCPUGenerator();
   at::Tensor state;
   {
@@ -138,28 +145,46 @@ py::tuple capture(py::handle arguments) {
     state = generator.get_state();
   }
   c10::DispatchKeySet excluded = c10::impl::tls_local_dispatch_key_set().excluded_;
-  py::object copy = copy_simple(arguments);
+  py::object copy = copy_simple(arguments.at(0));
   return py::make_tuple(copy ? copy : py::none(), state,
                         !excluded.isSupersetOf(c10::autocast_dispatch_keyset));
 }
 
 // The value of a simple floating-point tensor with one element, and None for anything else.
-py::object read_scalar(py::handle object) {
-  const at::Tensor* tensor = simple_tensor(object);
+py::object read_scalar(Arguments arguments) {
+  const at::Tensor* tensor = simple_tensor(arguments.at(0));
   if (!tensor || tensor->numel() != 1 || tensor->is_complex()) return py::none();
   auto format = device::format_of(tensor->scalar_type());
   if (!format) return py::none();
   return py::float_(scan::decode(tensor->const_data_ptr(), *format));
 }
 
+// Not through pybind11's dispatcher, which with cold caches takes longer than most of the above.
+template <py::object (*function)(Arguments)>
+void define(py::module_& module, const char* name) {
+  auto call = [](PyObject*, PyObject* const* arguments, Py_ssize_t count) -> PyObject* {
+    try {
+      return function({arguments, static_cast<size_t>(count)}).release().ptr();
+    } catch (py::error_already_set& error) {
+      error.restore();
+    } catch (const std::exception& error) {
+      PyErr_SetString(PyExc_RuntimeError, error.what());
+    }
+    return nullptr;
+  };
+  auto untyped = reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(+call));
+  static PyMethodDef definition{name, untyped, METH_FASTCALL, nullptr};
+  module.attr(name) = py::reinterpret_steal<py::object>(PyCFunction_New(&definition, nullptr));
+}
+
 }  // namespace
 
 void bind_watch(py::module_& module) {
-  module.def("survey", &survey);
-  module.def("fingerprint", &fingerprint);
-  module.def("versions", &versions);
-  module.def("capture", &capture);
-  module.def("read_scalar", &read_scalar);
+  define<survey>(module, "survey");
+  define<versions>(module, "versions");
+  define<identities>(module, "identities");
+  define<capture>(module, "capture");
+  define<read_scalar>(module, "read_scalar");
 }
 
 }  // namespace anomaly::python
