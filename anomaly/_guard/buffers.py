@@ -4,9 +4,9 @@ from collections import defaultdict
 from typing import Any, TypeGuard
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from .. import _torch
+from .. import _native, _torch
 from .roster import BufferSlot, held_in
 
 # Larger tables of integers are quantized weights. They do not change, and there is no room for two.
@@ -23,36 +23,35 @@ class BufferSnapshot:
     def __init__(self) -> None:
         self.slots: list[BufferSlot] = []
         self._held: list[Tensor | None] = []
-        self._attributes: dict[Any, dict[str, Any]] = {}
+        self._copies: list[Tensor | None] = []  # like the two above, one for each slot
         self._layout: list[Any] = []
-        self._copies: dict[int, Tensor] = {}  # by position among the slots
-        self._alike: list[tuple[list[int], list[Tensor]]] = []  # what one fused copy can do
+        self._alike: list[tuple[list[int], list[Any]]] = []  # what one fused copy can do
+        self._owners: tuple[list[BufferSlot], list[nn.Module]] = [], []  # and whose slots they are
+        self._attributes: dict[int, dict[str, Any]] = {}
+        self._copy_simple = _native.load().copy_buffers
 
     def take(self, slots: list[BufferSlot]) -> None:
         self.slots = slots
         if not slots:
             return
-        held = self._held = [held_in(slot) for slot in slots]
-        owners = {id(slot.owner): slot.owner for slot in slots}
-        self._attributes = {key: vars(owner).copy() for key, owner in owners.items()}
-        layout = [(t.shape, t.dtype, t.device) if _is_copied(t) else None for t in held]
-        with torch.no_grad():
-            if layout != self._layout:
-                self._allocate(layout)
-            for positions, copies in self._alike:
-                _torch.copy_each(copies, [held[position] for position in positions])
+        if self._owners[0] is not slots:
+            owners = {id(slot.owner): slot.owner for slot in slots}.values()
+            self._owners = slots, [each for each in owners if not _is_torchs_own(each)]
+            self._copies, self._layout = [None] * len(slots), []
+        self._attributes = {id(owner): vars(owner).copy() for owner in self._owners[1]}
+        self._held = self._copy_simple(slots, self._copies) or self._copy_any()
 
     def release(self) -> None:
         """A buffer that was replaced may have a graph, which must not outlive the step."""
         self.slots, self._held, self._attributes = [], [], {}
 
     def values(self) -> dict[str, Tensor]:
-        names = (slot.name for slot in self.slots)
-        return {name: self._copies[i] for i, name in enumerate(names) if i in self._copies}
+        pairs = zip(self.slots, self._copies, strict=False)
+        return {slot.name: saved for slot, saved in pairs if saved is not None}
 
     def restore(self) -> None:
-        for position, (slot, tensor) in enumerate(zip(self.slots, self._held, strict=True)):
-            saved, now = self._copies.get(position), held_in(slot)
+        for slot, tensor, saved in zip(self.slots, self._held, self._copies, strict=False):
+            now = held_in(slot)
             if tensor is None and slot.lazy:
                 continue
             shape = None if saved is None else saved.shape
@@ -65,14 +64,24 @@ class BufferSnapshot:
 
     def _restore_settings(self, slot: BufferSlot) -> None:
         """A module that grows a cache also notes its size, and the two must go back together."""
-        before = self._attributes[id(slot.owner)].items()
+        before = self._attributes.get(id(slot.owner), {}).items()
         vars(slot.owner).update({k: value for k, value in before if isinstance(value, _SETTINGS)})
 
-    def _allocate(self, layout: list[Any]) -> None:
-        self._layout, self._copies = layout, {}
+    def _copy_any(self) -> list[Tensor | None]:
+        held = [held_in(slot) for slot in self.slots]
+        layout = [(t.shape, t.dtype, t.device) if _is_copied(t) else None for t in held]
+        if layout != self._layout:
+            self._allocate(held, layout)
+        with torch.no_grad():
+            for positions, copies in self._alike:
+                _torch.copy_each(copies, [held[position] for position in positions])
+        return held
+
+    def _allocate(self, held: list[Tensor | None], layout: list[Any]) -> None:
+        self._layout, self._copies = layout, [None] * len(held)
         alike = defaultdict(list)
-        for position, tensor in enumerate(self._held):
-            if tensor is not None and layout[position]:
+        for position, tensor in enumerate(held):
+            if _is_copied(tensor):
                 with torch.inference_mode(False):
                     self._copies[position] = torch.empty_like(tensor, requires_grad=False)
                 alike[tensor.dtype, tensor.device].append(position)
@@ -97,6 +106,10 @@ def _is_copied(tensor: Tensor | None) -> TypeGuard[Tensor]:
     if tensor is None or not can_be_copied(tensor):
         return False
     return tensor.is_floating_point() or tensor.numel() <= _LARGEST_INTEGER_TABLE
+
+
+def _is_torchs_own(module: nn.Module) -> bool:
+    return type(module).__module__.startswith("torch.nn.")
 
 
 def _bytes_of(tensor: Tensor) -> Tensor:

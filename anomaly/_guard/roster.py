@@ -12,10 +12,10 @@ from .. import _native, _torch
 class BufferSlot(NamedTuple):
     """A module may put another tensor in a buffer's place at any time."""
 
+    table: dict[str, Tensor | None]  # the extension reads these two by position
+    key: str
     name: str
     owner: nn.Module
-    table: dict[str, Tensor | None]
-    key: str
     lazy: bool  # it has no values before the module's first input
 
 
@@ -26,7 +26,8 @@ class Roster:
         self._optimizers, self._identities = optimizers, _native.load().identities
         self.modules = dict(model.named_modules())
 
-        names = {parameter: name for name, parameter in model.named_parameters()}
+        names: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
+        self.name_of = names
         self.optimizer_of: dict[str, Optimizer] = {}
         for optimizer in optimizers:
             for number, group in enumerate(optimizer.param_groups):
@@ -42,12 +43,14 @@ class Roster:
         for prefix, module in self.modules.items():
             children, parameters, buffers = _torch.tables_of(module)
             self.slots += [
-                BufferSlot(f"{prefix}.{key}".lstrip("."), module, buffers, key, _is_lazy(tensor))
+                BufferSlot(buffers, key, f"{prefix}.{key}".lstrip("."), module, _is_lazy(tensor))
                 for key, tensor in buffers.items()
             ]
             if isinstance(parameters, dict):  # a script module's tables are not, and never change
                 self._tables += [children, parameters]
                 self._buffer_tables.append(buffers)
+
+        self.buffer_names = {slot.name for slot in self.slots}
 
         self.generators = [
             value

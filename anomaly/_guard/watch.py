@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from .. import _native
 from .._report.data import Kind
-from .roster import Roster
+from .roster import Roster, held_in
 
 Loss = Tensor | float
 Watched = Literal["loss", "gradient", "buffer", "parameter"]
@@ -56,8 +56,8 @@ class Watch:
         self._seen: set[str] = set()
         self._allowed: dict[str, Counts] = {}  # masks and sentinels, by name
         self._sentinels: set[str] = set()  # the buffers known to hold NaN on purpose
-        self._weights: dict[str, Tensor] = {}
-        self._shares: list[dict[str, Tensor]] = []
+        self._weights: list[Tensor] = []
+        self._shares: list[list[Tensor]] = []
         self.scans = 0
         self._scan_all_until = _EARLY_STEPS
 
@@ -85,27 +85,24 @@ class Watch:
         ):
             roster = self.roster()
         shares = self._shares
-        weights = self._weights if scans <= self._scan_all_until else shares[scans % len(shares)]
-        buffers = roster.buffers() if roster.slots else {}
-        others = [gauge, *losses, *buffers.values(), *weights.values()]
-        largest, flawed = self._survey(roster.parameters, others)
+        share = self._weights if scans <= self._scan_all_until else shares[scans % len(shares)]
+        largest, flawed = self._survey(roster.parameters, (gauge,), losses, roster.slots, share)
         if not (flawed or self._allowed):
             return [], roster.names, largest
-        found = _named(flawed, roster, losses, buffers, weights)
+        found = _named(flawed, roster, losses, share)
         flaws = self._beyond_allowance(found)
-        self._narrow_allowances(buffers, found)
+        self._narrow_allowances(roster, found)
         return flaws, roster.names, largest
 
     def scan_results(self, loss: Loss | None) -> list[Flaw]:
         """What a micro-batch has left behind. For replays, so it learns nothing from it."""
         roster = self.roster()
-        buffers, losses = roster.buffers(), [loss]
-        _, flawed = self._survey(roster.parameters, [None, *losses, *buffers.values()])
-        return self._beyond_allowance(_named(flawed, roster, losses, buffers, {}))
+        _, flawed = self._survey(roster.parameters, (None,), [loss], roster.slots)
+        return self._beyond_allowance(_named(flawed, roster, [loss], []))
 
     def scan_weights(self) -> list[Flaw]:
-        self.roster()
-        flaws = self.flaws_in("parameter", self._weights)
+        roster = self.roster()
+        flaws = self.flaws_in("parameter", {roster.name_of[each]: each for each in self._weights})
         if flaws:
             self.scan_all_weights_next()
         return flaws
@@ -142,10 +139,10 @@ class Watch:
                 flaws.append(replace(flaw, kind=kind))
         return sorted(flaws, key=lambda flaw: WATCHED.index(flaw.victim))
 
-    def _narrow_allowances(self, buffers: dict[str, Tensor], found: list[Flaw]) -> None:
+    def _narrow_allowances(self, roster: Roster, found: list[Flaw]) -> None:
         """A sentinel that has been filled in must not hide a later accident."""
         held = {flaw.name: flaw.counts for flaw in found if flaw.victim == "buffer"}
-        for name in buffers.keys() & self._allowed.keys():
+        for name in self._allowed.keys() & roster.buffer_names:
             pairs = zip(held.get(name, _NONE), self._allowed.pop(name), strict=True)
             left = Counts(*(was if was == math.inf else min(count, was) for count, was in pairs))
             if any(left):
@@ -167,11 +164,11 @@ class Watch:
         self._allowed |= found
         self._sentinels |= {name for name in found.keys() & buffers.keys() if found[name].nan}
 
-        self._weights = {
-            name: parameter
+        self._weights = [
+            parameter
             for name, parameter in parameters.items()
             if name in roster.optimizer_of or not self._optimizers
-        }
+        ]
         self._shares = _split(self._weights)
 
 
@@ -179,35 +176,42 @@ def _named(
     flawed: list[tuple[int, int, int, int]],
     roster: Roster,
     losses: list[Loss | None],
-    buffers: dict[str, Tensor],
-    weights: dict[str, Tensor],
+    weights: list[Tensor],
 ) -> list[Flaw]:
     """Turns positions in a survey into names. Masks and sentinels are still among these."""
-    subjects: list[tuple[Watched, str | None, object]] = [
-        *(("gradient", name, None) for name in roster.names),
-        ("gradient", None, None),  # the gauge
-        *(("loss", None, loss) for loss in losses),
-        *(("buffer", name, tensor) for name, tensor in buffers.items()),
-        *(("parameter", name, tensor) for name, tensor in weights.items()),
-    ]
+    first_loss = len(roster.parameters) + 1  # after the gauge
+    first_buffer = first_loss + len(losses)
+    first_weight = first_buffer + len(roster.slots)
+
+    def subject_at(index: int) -> tuple[Watched, str | None, Tensor | None]:
+        if index >= first_weight:
+            weight = weights[index - first_weight]
+            return "parameter", roster.name_of[weight], weight
+        if index >= first_buffer:
+            slot = roster.slots[index - first_buffer]
+            return "buffer", slot.name, held_in(slot)
+        if index >= first_loss:
+            loss = losses[index - first_loss]
+            return "loss", None, loss if isinstance(loss, Tensor) else None
+        if index < len(roster.parameters):
+            return "gradient", roster.names[index], roster.parameters[index].grad
+        return "gradient", None, None
+
     flaws = []
     for index, *numbers in flawed:
-        (victim, name, value), counts = subjects[index], Counts(*numbers)
-        if index < len(roster.parameters):
-            value = roster.parameters[index].grad
-        tensor = value if isinstance(value, Tensor) else None
+        (victim, name, tensor), counts = subject_at(index), Counts(*numbers)
         flaws.append(Flaw(victim, counts.beyond(_NONE) or "NaN", name, tensor, counts))
     return flaws
 
 
-def _split(weights: dict[str, Tensor]) -> list[dict[str, Tensor]]:
-    size = max(_SMALLEST_SHARE, sum(weight.numel() for weight in weights.values()) // _SHARES)
-    shares: list[dict[str, Tensor]] = [{}]
+def _split(weights: list[Tensor]) -> list[list[Tensor]]:
+    size = max(_SMALLEST_SHARE, sum(weight.numel() for weight in weights) // _SHARES)
+    shares: list[list[Tensor]] = [[]]
     filled = 0
-    for name, weight in weights.items():
+    for weight in weights:
         if filled >= size:
-            shares.append({})
+            shares.append([])
             filled = 0
-        shares[-1][name] = weight
+        shares[-1].append(weight)
         filled += weight.numel()
     return shares

@@ -3,7 +3,6 @@
 import math
 from array import array
 from collections.abc import Sequence
-from operator import itemgetter
 from typing import Any
 
 import torch
@@ -18,8 +17,6 @@ from .._report.data import Frames, Harm, Input, Origin, Report
 from .roster import is_in_model
 from .samples import non_finite
 from .watch import Flaw
-
-_PARAMS = itemgetter("params")
 
 
 class StepWitness:
@@ -69,13 +66,13 @@ class StepWitness:
             self._versions = None
             return
         self._frames = self._frames or here()
-        self._versions = native.versions(list(map(_PARAMS, self._optimizer.param_groups)))
+        self._versions = native.versions(self._optimizer.param_groups)
 
     def _was_last_to_write(self, weight: Tensor) -> bool:
         if self._versions is None:
             return True
-        groups = list(map(_PARAMS, self._optimizer.param_groups))
-        weights = (each for group in groups for each in group)
+        groups = self._optimizer.param_groups
+        weights = (each for group in groups for each in group["params"])
         left, now = array("q", self._versions), array("q", native.versions(groups))
         return any(w is weight and a == b for w, a, b in zip(weights, left, now, strict=False))
 

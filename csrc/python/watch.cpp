@@ -37,12 +37,20 @@ scan::Tally tally_of(double number) {
   return {std::isnan(number), number == INFINITY, number == -INFINITY, std::abs(number)};
 }
 
+// A place is a tuple that begins with a module's table of buffers and a key. Null if it is empty.
+py::object held_in(PyObject* place) {
+  Arguments fields = items_of(place);
+  PyObject* held = PyObject_GetItem(fields.at(0), fields.at(1));
+  if (!held) PyErr_Clear();
+  return py::reinterpret_steal<py::object>(held);
+}
+
 py::tuple counts_at(size_t position, const scan::Tally& tally) {
   return py::make_tuple(position, tally.nan, tally.positive_inf, tally.negative_inf);
 }
 
 // Takes lists. Scans the gradient of each parameter in the first, then each item of the others: a
-// tensor, a float or None. Gives the largest magnitudes as doubles, and a list of
+// tensor, a place, a float or None. Gives the largest magnitudes as doubles, and a list of
 // (position, nan, +inf, -inf) for those that are not finite.
 py::object survey(Arguments lists) {
   c10::SmallVector<at::Tensor, 64> tensors;
@@ -50,7 +58,8 @@ py::object survey(Arguments lists) {
   for (size_t i = 0; i < lists.size(); ++i) {
     for (PyObject* item : items_of(lists[i])) {
       if (PyFloat_CheckExact(item)) numbers.emplace_back(tensors.size(), PyFloat_AS_DOUBLE(item));
-      const at::Tensor* tensor = tensor_in(item);
+      py::object held = PyTuple_Check(item) ? held_in(item) : py::object();
+      const at::Tensor* tensor = tensor_in(held ? held.ptr() : item);
       tensors.push_back(!tensor ? at::Tensor() : i == 0 ? tensor->grad() : *tensor);
     }
   }
@@ -72,11 +81,13 @@ py::object survey(Arguments lists) {
   return py::make_tuple(bytes_of(largest), flawed);
 }
 
-// Takes a list of lists of parameters. Gives the version counter of each parameter, as int64.
+// Takes an optimizer's param_groups. Gives the version counter of each parameter, as int64.
 py::object versions(Arguments arguments) {
+  static const py::handle key = PyUnicode_InternFromString("params");
   c10::SmallVector<int64_t, 64> counters;
   for (PyObject* group : items_of(arguments.at(0))) {
-    for (PyObject* parameter : items_of(group)) {
+    py::object parameters = py::handle(group)[key];
+    for (PyObject* parameter : items_of(parameters.ptr())) {
       const at::Tensor* tensor = tensor_in(parameter);
       counters.push_back(tensor && !tensor->is_inference() ? tensor->_version() : 0);
     }
@@ -110,9 +121,13 @@ const at::Tensor* simple_tensor(py::handle object) {
   return simple ? &tensor : nullptr;
 }
 
+bool is_small_and_contiguous(const at::Tensor& tensor) {
+  constexpr size_t kMostBytes = 1 << 20;  // beyond this, torch's parallel copy is faster
+  return tensor.is_contiguous() && tensor.numel() > 0 && tensor.nbytes() <= kMostBytes;
+}
+
 // Null if there is anything in it but tuples, numbers, text and small simple tensors.
 py::object copy_simple(py::handle value) {
-  constexpr size_t kMostBytes = 1 << 20;  // beyond this, torch's parallel copy is faster
   PyObject* object = value.ptr();
   if (PyLong_Check(object) || PyFloat_Check(object) || PyUnicode_Check(object) || value.is_none()) {
     return py::reinterpret_borrow<py::object>(value);
@@ -127,11 +142,9 @@ py::object copy_simple(py::handle value) {
     return copies;
   }
   const at::Tensor* tensor = simple_tensor(value);
-  if (!tensor || tensor->requires_grad() || !tensor->is_contiguous()) return {};
-  size_t bytes = tensor->nbytes();
-  if (bytes == 0 || bytes > kMostBytes) return {};
+  if (!tensor || tensor->requires_grad() || !is_small_and_contiguous(*tensor)) return {};
   at::Tensor copy = at::detail::empty_cpu(tensor->sizes(), tensor->scalar_type());
-  std::memcpy(copy.mutable_data_ptr(), tensor->const_data_ptr(), bytes);
+  std::memcpy(copy.mutable_data_ptr(), tensor->const_data_ptr(), tensor->nbytes());
   return py::reinterpret_steal<py::object>(THPVariable_Wrap(std::move(copy)));
 }
 
@@ -148,6 +161,26 @@ py::object capture(Arguments arguments) {
   py::object copy = copy_simple(arguments.at(0));
   return py::make_tuple(copy ? copy : py::none(), state,
                         !excluded.isSupersetOf(c10::autocast_dispatch_keyset));
+}
+
+// Takes a list of places and one of tensors, and copies what each place holds into its tensor, or
+// holds None where that is None. Gives what they held, or None unless all were simple and alike.
+py::object copy_buffers(Arguments lists) {
+  Arguments places = items_of(lists.at(0)), targets = items_of(lists.at(1));
+  py::list all_held;
+  for (size_t i = 0; i < places.size(); ++i) {
+    py::object held = held_in(places[i]);
+    if (!held) return py::none();
+    all_held.append(held);
+    if (held.is_none() && targets.at(i) == Py_None) continue;
+    const at::Tensor *from = simple_tensor(held), *to = simple_tensor(targets.at(i));
+    if (!from || !to || !is_small_and_contiguous(*from) || !to->is_contiguous() ||
+        from->sizes() != to->sizes() || from->dtype() != to->dtype()) {
+      return py::none();
+    }
+    std::memcpy(to->mutable_data_ptr(), from->const_data_ptr(), from->nbytes());
+  }
+  return all_held;
 }
 
 // The value of a simple floating-point tensor with one element, and None for anything else.
@@ -184,6 +217,7 @@ void bind_watch(py::module_& module) {
   define<versions>(module, "versions");
   define<identities>(module, "identities");
   define<capture>(module, "capture");
+  define<copy_buffers>(module, "copy_buffers");
   define<read_scalar>(module, "read_scalar");
 }
 
