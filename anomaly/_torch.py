@@ -75,7 +75,8 @@ def saved_by(node: Any) -> list[tuple[str, torch.Tensor | float]]:
             if attribute.startswith("_raw_saved_"):
                 name, raw = attribute.removeprefix("_raw_saved_"), getattr(node, attribute)
                 for each in raw if isinstance(raw, tuple) else [raw]:
-                    if each is not None and not each.unpack_hook and each.data is not None:
+                    # Torch 2.9 shows neither the hook nor the data.
+                    if not getattr(each, "unpack_hook", True) and each.data is not None:
                         saved.append((name, each.data))
             elif attribute in _SAVED_NUMBERS and not hasattr(type(node), f"_raw{attribute}"):
                 number = getattr(node, attribute)

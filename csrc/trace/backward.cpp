@@ -20,6 +20,16 @@ bool is_passed_through(const at::Tensor& plain, const Record::Gradients& given) 
   });
 }
 
+bool is_selected_from_clean(LazyLedger& ledger, const Running& running, const at::Tensor& plain,
+                            const Record::Gradients& given) {
+  if (!is_worth_remembering(plain) || is_deferred(plain) || !only_selects(*running.node))
+    return false;
+  return std::all_of(given.begin(), given.end(), [&](const at::Tensor& gradient) {
+    return !gradient.defined() || (is_plain(gradient) && gradient.dtype() == plain.dtype() &&
+                                   ledger->memory.known_clean(gradient));
+  });
+}
+
 // A composite op's inner results were never scanned. NaN in one began with that op.
 ValuePtr read_inner_result(Ledger& ledger, const Record& record, const at::Tensor& plain) {
   scan::Tally tally = device::scan_now(plain);
@@ -100,11 +110,15 @@ void scan_returned(Thread& thread, const Record::Gradients& returned,
   for (size_t i = 0; i < returned.size(); ++i) {
     for_each_scannable(returned[i], [&](const at::Tensor& plain) {
       // A custom backward may have written to its input by means that we cannot see.
-      if (record.opaque || !is_passed_through(plain, given)) {
+      if (!record.opaque && is_passed_through(plain, given)) {
+        if (Memory::has_suspects()) note_returned(thread, read_if_suspect(*ledger, plain), i);
+        return;
+      }
+      positions.push_back(i);
+      if (is_selected_from_clean(ledger, running, plain, given)) {
+        outputs.add_finite(plain, /*in_place=*/false);
+      } else {
         outputs.add(plain, /*in_place=*/false);
-        positions.push_back(i);
-      } else if (Memory::has_suspects()) {
-        note_returned(thread, read_if_suspect(*ledger, plain), i);
       }
     });
   }

@@ -42,6 +42,12 @@ constexpr std::string_view kUpdatingStatistics =
     " batch_norm native_batch_norm _batch_norm_impl_index cudnn_batch_norm miopen_batch_norm "
     "instance_norm batch_norm_update_stats batch_norm_gather_stats_with_counts ";
 
+constexpr std::string_view kSelectingNodes =
+    " ReluBackward0 ThresholdBackward0 HardtanhBackward0 ClampBackward1 ClampMinBackward0 "
+    "MaskedFillBackward0 SelectBackward0 SliceBackward0 SplitBackward0 SplitWithSizesBackward0 "
+    "UnbindBackward0 ViewBackward0 UnsafeViewBackward0 ReshapeAliasBackward0 TriuBackward0 "
+    "TrilBackward0 ConstantPadNdBackward0 FlipBackward0 RollBackward0 ";
+
 bool is_listed(std::string_view list, std::string_view stem) {
   return list.find(" " + std::string(stem) + " ") != std::string_view::npos;
 }
@@ -142,6 +148,10 @@ bool still_describes(const OpFacts& facts, const at::RecordFunction& record) {
 }
 
 }  // namespace
+
+bool only_selects(const compat::Node& node) {
+  return is_listed(kSelectingNodes, node.name());
+}
 
 const OpFacts* facts_of(const at::RecordFunction& record) {
   static thread_local ska::flat_hash_map<const char*, const OpFacts*> by_name_address;

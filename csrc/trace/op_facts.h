@@ -54,6 +54,9 @@ inline IValues results_of(const at::RecordFunction& record, const OpFacts& facts
   return last_of(record.outputs().data(), record.outputs().size(), facts.results);
 }
 
+// Whether a backward function only moves its gradients about, or puts zeros in their place.
+bool only_selects(const compat::Node& node);
+
 // Null for a record that is no operator. Any thread; the facts live for ever.
 const OpFacts* facts_of(const at::RecordFunction& record);
 

@@ -101,6 +101,7 @@ def test_an_uncompiled_function_and_its_callees_stay_eager():
     assert torch._dynamo.optimize("eager")(control)(torch.zeros(1)).item() == 2
 
 
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="this torch does not show them")
 def test_saved_tensors_are_read_without_unpacking():
     x = positive(2)
     saved = dict(_torch.saved_by(x.pow(1.5).grad_fn))

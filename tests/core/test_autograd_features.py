@@ -204,6 +204,8 @@ def test_inside_a_custom_op(fault):
 
 @scenario("forward", "anomaly_tests::numpy_log_")
 def test_custom_op_that_writes_by_its_own_means(fault):
+    if fault and torch.__version__ >= "2.14":
+        pytest.skip("this torch calls a Python custom op with no record")
     x, weights = positive(3), positive(3, zero=fault).detach()
     numpy_log_(weights)  # origin
     (x * weights).sum().backward()

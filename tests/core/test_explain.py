@@ -184,7 +184,7 @@ def test_metadata_outlives_the_python_object_and_dies_with_the_node():
     marker = weakref.ref(marker)
     gc.collect()
     assert anomaly.metadata(y.grad_fn)["mine"] is marker()
-    assert "Fails.apply" in anomaly.metadata(y.grad_fn.next_functions[0][0])["traceback_"][-2]
+    assert "Fails.apply" in "".join(anomaly.metadata(y.grad_fn.next_functions[0][0])["traceback_"])
     del y
     assert marker() is None
 

@@ -45,8 +45,8 @@ def test_overflow_beside_a_mask(fault):
 
 @scenario("forward", "aten::cross_entropy_loss", victim="gradient")
 def test_masked_row_whose_label_is_ignored(fault):
-    if DEFERRED and fault:
-        pytest.skip("a composite op's inner results are gone before a device is read")
+    if fault and (DEFERRED or torch.__version__ < "2.10"):
+        pytest.skip("a composite op's inner results cannot be read")
     x = positive(4, 4)
     logits = x.masked_fill(FUTURE, -torch.inf) + torch.tensor(
         [[-torch.inf if fault else 0], [0], [0], [0]]
