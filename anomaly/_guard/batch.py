@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import random
 from collections import UserDict
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
@@ -119,4 +120,6 @@ def _copy_leaf(leaf: Any) -> Any:
         return leaf.copy()
     if isinstance(leaf, torch.Generator):
         return leaf.clone_state()
+    if type(leaf) in (np.random.Generator, np.random.RandomState, random.Random):
+        return copy.deepcopy(leaf)
     return leaf

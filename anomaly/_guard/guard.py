@@ -103,7 +103,9 @@ class Guard:
         self._bundled: set[object] = set()
 
         callbacks = with_log(callbacks, self._logdir)
-        self._dispatcher = Dispatcher(callbacks, self._logdir, collective=True)
+        self._dispatcher = Dispatcher(
+            callbacks, self._logdir, Ranks.of(model, process_group).leader
+        )
         self._has_callbacks = bool(callbacks)
         self._dispatcher.start()
         witnesses = list(self._inquiry.witnesses.values())

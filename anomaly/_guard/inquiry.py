@@ -93,10 +93,10 @@ class Inquiry:
         if weights and (earlier := self.let_through):
             note = f"The weights have been spoiled since step {earlier.step}, which went ahead."
             return Account(Evidence.MADE_LATER, replace(earlier, notes=(*earlier.notes, note)))
-        optimizer_of = self._watch.roster().optimizer_of
+        roster = self._watch.roster()
         for flaw in weights:
-            witness = self.witnesses.get(id(optimizer_of.get(flaw.name or "")))
-            if witness and (report := witness.report(flaw)):
+            witness = self.witnesses.get(id(roster.optimizer_of.get(flaw.name or "")))
+            if witness and (report := witness.report(flaw, roster.modules[""])):
                 notes = (diagnosis.what_the_scan_saw([*flaws, *weights]), *report.notes)
                 return Account(Evidence.MADE_LATER, replace(report, notes=notes))
             if self._watch.could_be_deliberate(flaw):

@@ -16,6 +16,7 @@ from .buffers import BufferSnapshot, can_be_copied, write_back
 from .randomness import RandomReader
 from .roster import Roster
 from .shadow import shadowed
+from .surroundings import Surroundings
 
 _LARGEST_ATTRIBUTE = 2**20  # elements, in a tensor that is neither parameter nor buffer
 
@@ -28,15 +29,17 @@ def is_replaying() -> bool:
 
 
 @contextmanager
-def isolated(roster: Roster) -> Iterator[None]:
+def isolated(roster: Roster, surroundings: Surroundings) -> Iterator[None]:
     """Inside, gradients start from None, compiled code runs eagerly and DDP sends nothing."""
     global _replaying
     with ExitStack() as stack:
-        stack.callback(RandomReader().read(roster).restore, torch.get_rng_state())
+        random = RandomReader(surroundings.generators).read(roster)
+        stack.callback(random.restore, torch.get_rng_state())
+        reachable = Roster(nn.ModuleList([roster.modules[""], *surroundings.modules]), [])
         buffers = BufferSnapshot()
-        buffers.take(roster.slots)
+        buffers.take(reachable.slots)
         stack.callback(buffers.restore)
-        for module in roster.modules.values():
+        for module in reachable.modules.values():
             stack.enter_context(_attributes_kept(module))
         stack.enter_context(_gradients_set_aside(roster.parameters))
         stack.enter_context(shadowed(DistributedDataParallel, "forward", _forward_locally))

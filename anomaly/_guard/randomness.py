@@ -21,7 +21,7 @@ class RandomState(NamedTuple):
     """Of all but torch's CPU generator, which is kept apart since it changes far more often."""
 
     accelerators: Sequence[tuple[torch.device, Tensor]]
-    generators: Sequence[tuple[torch.Generator, Tensor]]
+    generators: Sequence[tuple[Any, Any]]  # the user's own, with their states
     python: Any
     numpy: Any
 
@@ -30,7 +30,7 @@ class RandomState(NamedTuple):
         for device, state in self.accelerators:
             torch.get_device_module(device).set_rng_state(state, device)
         for generator, state in self.generators:
-            generator.set_state(state)
+            _set_state(generator, state)
         random.setstate(self.python)
         np.random.set_state(self.numpy)
 
@@ -43,7 +43,8 @@ class RandomReader:
     that is peeked at, so a state with a spare is never reused.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, generators: Sequence[Any] = ()) -> None:
+        self._generators = generators  # besides those that the model holds
         self._state = RandomState((), (), None, None)
         self._owners: list[Any] = []  # held, so that their memory stays
         self._memories: list[Any] = [None, None]
@@ -52,13 +53,15 @@ class RandomReader:
     def read(self, roster: Roster) -> RandomState:
         if self._peeked != self._memories:
             self._ask_again()
-        if not (roster.accelerators or roster.generators):
+        if not (roster.accelerators or roster.generators or self._generators):
             return self._state
         return self._state._replace(
             accelerators=[
                 (d, torch.get_device_module(d).get_rng_state(d)) for d in roster.accelerators
             ],
-            generators=[(generator, generator.get_state()) for generator in roster.generators],
+            generators=[
+                (each, _state_of(each)) for each in (*roster.generators, *self._generators)
+            ],
         )
 
     def _ask_again(self) -> None:
@@ -77,6 +80,21 @@ class RandomReader:
             memory is not None and not spare and bytearray(memory)
             for memory, spare in zip(self._memories, spares, strict=True)
         ]
+
+
+def _state_of(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def _set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    else:
+        generator.set_state(state)
 
 
 def _python_memory(generator: Any) -> Any:

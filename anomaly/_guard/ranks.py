@@ -20,6 +20,7 @@ class Ranks:
         self.size = 1 if group is None else dist.get_world_size(group)
         self._position = 0 if group is None else dist.get_rank(group)
         self.rank = None if group is None else dist.get_rank()  # in the whole job
+        self.leader = None if group is None else dist.get_global_rank(group, 0)
         self.leads = self._position == 0
 
     @classmethod

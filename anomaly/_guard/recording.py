@@ -63,6 +63,8 @@ class Recording:
             )
         roster = self._watch.latest_roster
         if roster is None or roster.slots or self._entries:
+            if roster is None:
+                self._random = RandomReader(_torch_generators_around(function))
             roster = self._make_room()
         copied, cpu_random, is_autocast_on = self._capture(args)
         self._entries.append(
@@ -131,6 +133,15 @@ def keep_loss(result: Any) -> Loss | None:
         return loss  # type: ignore[no-any-return]
     loss = loss.detach()
     return (loss.to_local() if hasattr(loss, "to_local") else loss).clone()
+
+
+def _torch_generators_around(function: Callable[..., Any]) -> list[torch.Generator]:
+    """Other kinds take too long to read on each step. A replay only puts them back."""
+    from .surroundings import surroundings_of  # needs the extension, unlike reading a bundle
+
+    return [
+        each for each in surroundings_of([function]).generators if isinstance(each, torch.Generator)
+    ]
 
 
 def _autocast_dtypes(roster: Roster) -> dict[str, torch.dtype]:

@@ -1,15 +1,18 @@
 """Runs a recorded step again under the tracer, to see where it goes bad."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
-from torch import Tensor
-
+from .._blame.harm import gravest
 from .._blame.places import note_closure
+from .._blame.report import Circumstances, build_report
 from .._explain import explain
 from .._mode import collecting
-from .._report.data import Harm, Report
+from .._native.extension import native
+from .._native.records import Finding
+from .._report.data import Report
 from .isolation import isolated
 from .recording import MicroBatch, Recording, keep_loss, loss_in
+from .surroundings import surroundings_of
 from .watch import Flaw, Watch, Watched
 
 
@@ -27,7 +30,7 @@ def rerun(recording: Recording, watch: Watch, victims: set[Watched]) -> Rerun:
     outcome, settled = Rerun(), False
     # Copied before tracing, or the copy would be the first op to read a bad input.
     spares = [micro_batch.spare() for micro_batch in recording.micro_batches]
-    with isolated(watch.roster()):
+    with isolated(watch.roster(), surroundings_of(each.function for each in spares)):
         recording.buffers.restore()
         with collecting() as reports:
             for index, micro_batch in enumerate(spares):
@@ -58,9 +61,10 @@ def _best(reports: list[Report], victims: set[Watched]) -> Report | None:
 
 
 def _explained(flaws: list[Flaw], result: object) -> Report | None:
-    """For a loss that backward did not start from, and for gradients that were changed after it."""
-    if not flaws or (flaw := flaws[0]).victim == "buffer":
-        return None
-    tensor = loss_in(result) if flaw.victim == "loss" else flaw.tensor
-    report = explain(tensor) if isinstance(tensor, Tensor) else None
-    return report and replace(report, harm=Harm(flaw.victim, flaw.kind, flaw.name))
+    """For harm that the tracer did not judge, such as a loss that backward did not start from."""
+    for flaw in flaws:
+        tensor = loss_in(result) if flaw.victim == "loss" else flaw.tensor
+        findings = (Finding(flaw.victim, value) for value in native.values_in([tensor]))
+        if verdict := gravest(findings):
+            return build_report(verdict, Circumstances(name=flaw.name))
+    return None

@@ -1,13 +1,12 @@
 """Which sample of a batch is at fault, where that is plain."""
 
-import math
 from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
 from .. import _native
-from .._report.data import Origin, TensorFacts
+from .._report.data import Origin
 
 
 def non_finite(tensors: list[Tensor]) -> list[Tensor]:
@@ -21,7 +20,7 @@ def guilty_sample(origin: Origin, batch: list[Tensor], weights: Iterable[Tensor]
     sizes = [tensor.size(0) for tensor in batch]
     size = max(sizes, key=sizes.count, default=None)
     made = origin.tensor
-    if size is None or origin.name or origin.phase not in ("input", "forward", "backward"):
+    if size in (None, 1) or origin.name or origin.phase not in ("input", "forward", "backward"):
         return None
     if origin.phase == "input" and (bad := non_finite(batch)):
         # Another tensor may hold a mask, or NaN for missing values.
@@ -35,15 +34,8 @@ def guilty_sample(origin: Origin, batch: list[Tensor], weights: Iterable[Tensor]
     shaped_like_a_weight = any(weight.shape == made.shape for weight in weights)
     if shaped_like_a_weight and all(tensor.shape != made.shape for tensor in batch):
         return None
-    return made.index[0] if _all_in_one_row(made) else None
-
-
-def _all_in_one_row(made: TensorFacts) -> bool:
-    assert made.index
-    if made.last_index:
-        return made.last_index[0] == made.index[0]
-    count = sum(each or math.inf for each in made.counts.values())
-    return count == 1 or (count == math.prod(made.shape[1:]) and not any(made.index[1:]))
+    is_one_row = made.last_index and made.last_index[0] == made.index[0]
+    return made.index[0] if is_one_row else None
 
 
 def _bad_rows(tensor: Tensor) -> list[int]:

@@ -1,22 +1,30 @@
 """Who spoiled a weight. The step that did it is gone, so this goes by what it left behind."""
 
-import math
 from array import array
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 
+from .._causes import diagnose
+from .._causes.clues import Clues, Operand
 from .._facts import tensor_facts
-from .._frames import here
+from .._frames import excerpt_around, here
+from .._module_tree import modules_around
 from .._native.extension import native
-from .._report.data import Frames, Harm, Input, Origin, Report
+from .._report.data import Frames, Harm, Input, Origin, Report, user_frame
 from .roster import is_in_model
 from .samples import non_finite
 from .watch import Flaw
+
+_WHEN = (
+    "It began after an earlier check, which found the gradients finite: in clipping, or in the "
+    "optimizer's step."
+)
+_ADVICE = "Skipping steps cannot mend weights. Go back to a checkpoint."
 
 
 class StepWitness:
@@ -35,31 +43,48 @@ class StepWitness:
         if self._hook is not None:
             self._hook.remove()
 
-    def report(self, flaw: Flaw) -> Report | None:
+    def report(self, flaw: Flaw, model: nn.Module) -> Report | None:
         """None if the weight was written by something else."""
         weight, name = flaw.tensor, flaw.name or ""
         assert weight is not None
-        clues = self._clues(weight)
-        if not weight.requires_grad or not (clues or self._was_last_to_write(weight)):
+        signs = self._signs(weight)
+        if not weight.requires_grad or not (signs or self._was_last_to_write(weight)):
             return None
-        facts = tensor_facts(weight)
+        facts, line = tensor_facts(weight), user_frame(self._frames)
+        module = name.rpartition(".")[0] if is_in_model(name) else None
+        operands = self._operands(weight, facts.index)
         origin = Origin(
-            "optimizer",
-            f"{type(self._optimizer).__name__}.step",
-            name.rpartition(".")[0] if is_in_model(name) else None,
-            self._frames,
-            flaw.kind,
-            facts,
-            tuple(Input(key, value) for key, value in self._settings(weight).items()),
-            flaw.name,
+            phase="optimizer",
+            op=f"{type(self._optimizer).__name__}.step",
+            module=module,
+            frames=self._frames,
+            kind=flaw.kind,
+            tensor=facts,
+            inputs=tuple(Input(each.name, each.value) for each in operands),
+            name=name,
+            excerpt=excerpt_around(line) if line else (),
         )
-        timing = (
-            "The gradients were finite when they were checked, so this began after an earlier "
-            "check: in clipping or in the optimizer step."
+        harm = Harm("parameter", flaw.kind, name, tensor=facts)
+        cause = diagnose(
+            Clues(
+                op=origin.op,
+                actor="step",
+                phase="optimizer",
+                source="accident",
+                kind=flaw.kind,
+                dtype=weight.dtype,
+                shape=facts.shape,
+                counts=facts.counts,
+                index=facts.index,
+                pointwise=True,
+                operands=operands,
+                harm=harm,
+                name=name,
+                hyperparameters=dict(self._settings(weight)),
+            )
         )
-        advice = "Skipping steps cannot mend weights. Go back to a checkpoint."
-        harm = Harm("parameter", flaw.kind, flaw.name, tensor=facts)
-        return Report(origin, harm, notes=(timing, *clues, advice))
+        notes = (_WHEN, *signs, _ADVICE)
+        return Report(origin, harm, cause=cause, notes=notes, modules=modules_around(model, module))
 
     def _after_step(self, *_: Any) -> None:
         if is_dynamo_compiling():
@@ -81,26 +106,31 @@ class StepWitness:
         group = next((g for g in groups if any(each is weight for each in g["params"])), {})
         return {
             key: float(value)
-            for key in ("lr", "eps", "weight_decay")
+            for key in ("lr", "eps")
             if isinstance(value := group.get(key), int | float | Tensor)
         }
 
-    def _clues(self, weight: Tensor) -> list[str]:
-        settings, state = self._settings(weight), self._optimizer.state.get(weight, {})
+    def _operands(self, weight: Tensor, index: tuple[int, ...] | None) -> tuple[Operand, ...]:
+        """The optimizer's state at the first bad element, and its settings."""
+        state = (
+            Operand(str(key), each.dtype, tuple(each.shape), value=float(each[index]))
+            for key, each in self._optimizer.state.get(weight, {}).items()
+            if index is not None and type(each) is Tensor and each.layout is torch.strided
+            if each.shape == weight.shape and each.is_floating_point()
+        )
+        return *state, *(Operand(key, value=value) for key, value in self._settings(weight).items())
+
+    def _signs(self, weight: Tensor) -> list[str]:
+        """That the optimizer did it, even if something else has written the weight since."""
         dtype = str(weight.dtype).removeprefix("torch.")
-        clues = [
+        settings = [
             f"The optimizer's {key} is {value:g}, which {dtype} cannot hold."
-            for key, value in settings.items()
-            if math.isnan(value) or abs(value) > torch.finfo(weight.dtype).max
+            for key, value in self._settings(weight).items()
+            if not abs(value) <= torch.finfo(weight.dtype).max
         ]
-        if (eps := settings.get("eps")) is not None and not torch.tensor(eps, dtype=weight.dtype):
-            clues.append(
-                f"eps={eps:g} is 0 in {dtype}, so a tiny gradient divides by zero. Raise eps, or "
-                "keep the weights in float32 and use autocast."
-            )
-        clues += [
+        state = [
             f"The optimizer's {key} for this parameter is not finite either."
-            for key, value in state.items()
+            for key, value in self._optimizer.state.get(weight, {}).items()
             if isinstance(value, Tensor) and non_finite([value])
         ]
-        return clues
+        return settings + state

@@ -15,7 +15,7 @@ T = TypeVar("T")
 class Run:
     rank: int = 0
     logdir: Path | None = None  # the default for callbacks that were given none
-    collective: bool = False  # every rank gets the same reports, so one of them should write
+    leader: int | None = None  # where all ranks get the same reports, the one that should write
 
 
 class Callback:

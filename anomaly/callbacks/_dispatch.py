@@ -56,21 +56,21 @@ class Dispatcher:
         self,
         callbacks: Iterable[CallbackLike],
         logdir: Path | None = None,
-        collective: bool = False,
+        leader: int | None = None,
     ) -> None:
         self._callbacks = [
             callback if isinstance(callback, Callback) else _Function(callback)
             for callback in listed_callables(callbacks, "callbacks")
         ]
         self._logdir = logdir
-        self._collective = collective
+        self._leader = leader
         self._running = False
         self._failed: set[tuple[int, str]] = set()
 
     def start(self) -> None:
         if not self._running:
             self._running = True
-            self._call_all("on_start", Run(current_rank(), self._logdir, self._collective))
+            self._call_all("on_start", Run(current_rank(), self._logdir, self._leader))
 
     def report(self, report: Report) -> None:
         for callback in self._callbacks:

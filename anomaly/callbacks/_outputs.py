@@ -19,13 +19,13 @@ LOG_NAME = "anomalies.jsonl"
 
 
 class _Output(Callback):
-    """Where all ranks get the same report, only rank 0 writes, unless ranks were selected."""
+    """Where all ranks get the same report, only the leader writes, unless ranks were selected."""
 
     _writes = True
 
     def on_start(self, run: Run) -> None:
         selected = any(isinstance(step, SelectRanks) for step in self.preprocessors)
-        self._writes = selected or run.rank == 0 or not run.collective
+        self._writes = selected or run.leader in (None, run.rank)
 
     def on_report(self, report: Report) -> None:
         if self._writes:

@@ -8,6 +8,7 @@ from .._errors import AnomalyWarning
 from .._guard.guard import validate_options
 from ..callbacks import LogDirectory
 from ..callbacks._base import listed_callables
+from ..callbacks._dispatch import warn_of_trouble
 from ..callbacks._logdir import PathLike
 
 
@@ -29,16 +30,15 @@ def guard_options(
     }
 
 
-def local_or_none(folder: PathLike | None) -> PathLike | None:
-    """A trainer's own folder may be in a bucket, where a log cannot be appended to."""
-    if "://" not in str(folder):
-        return folder
-    warnings.warn(
-        f"anomaly will write no log or bundle: {folder} is not a local folder. Pass logdir.",
-        AnomalyWarning,
-        stacklevel=2,
-    )
-    return None
+def usable_or_none(folder: PathLike | None) -> PathLike | None:
+    """The trainer's own folder was not chosen for us. It may be read-only, or in a bucket."""
+    try:
+        return folder and LogDirectory(folder).create()
+    except (OSError, ValueError) as error:
+        warn_of_trouble(
+            f"anomaly will write no log or bundle, unless it is given a logdir: {error}"
+        )
+        return None
 
 
 def say_unguarded(setup: str, advice: str) -> None:

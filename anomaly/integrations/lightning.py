@@ -17,7 +17,7 @@ from .._guard.shadow import shadowed
 from .._report.data import Report
 from ..callbacks import Callback
 from ._logged_metrics import LoggedMetrics
-from ._options import guard_options, local_or_none, say_unguarded
+from ._options import guard_options, say_unguarded, usable_or_none
 
 __all__ = ["AnomalyCallback"]
 
@@ -80,7 +80,7 @@ class AnomalyCallback(*_installed_bases()):  # type: ignore[misc]
         self._stop()
         if not _can_guard(trainer, pl_module):
             return
-        logdir = self._options["logdir"] or local_or_none(trainer.log_dir)
+        logdir = self._options["logdir"] or usable_or_none(trainer.log_dir)
         self._fit = _GuardedFit(trainer, pl_module, self._options | {"logdir": logdir})
         if self._state:
             self._fit.guard.load_state_dict(self._state)

@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Iterable
-from dataclasses import replace
 from types import TracebackType
 from typing import Any, Self
 
@@ -98,10 +97,9 @@ class Relay(Callback):
             raise RuntimeError("it has no driver to send to. Call fit() inside `with relay:`.")
 
     def on_report(self, report: Report) -> None:
-        rank = self._run.rank
-        if not self._run.collective:
-            report = replace(report, rank=rank)
-        if self._mailbox is not None and rank == (report.rank or 0):
+        rank, leader = self._run.rank, self._run.leader
+        sender = rank if leader is None else leader if report.rank is None else report.rank
+        if self._mailbox is not None and rank == sender:
             # Waits, since the worker may be about to raise and be killed.
             ray.get(self._mailbox.put.remote(rank, report.to_dict()), timeout=_PATIENCE_SECONDS)
 

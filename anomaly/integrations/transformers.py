@@ -17,7 +17,7 @@ from .._guard.shadow import shadowed
 from .._report.data import Report
 from ..callbacks._dispatch import CallbackLike
 from ..callbacks._logdir import PathLike
-from ._options import guard_options, local_or_none, say_unguarded
+from ._options import guard_options, say_unguarded, usable_or_none
 
 __all__ = ["attach"]
 
@@ -69,7 +69,7 @@ class Attachment(TrainerCallback):
             say_unguarded(setup, "One device, DDP and FSDP2 with an ordinary optimizer can be.")
             return
         options: dict[str, Any] = self._options | {
-            "logdir": self._options["logdir"] or local_or_none(args.output_dir)
+            "logdir": self._options["logdir"] or usable_or_none(args.output_dir)
         }
         wrapped = trainer.model_wrapped
         model = wrapped if getattr(wrapped, "static_graph", False) else trainer.model

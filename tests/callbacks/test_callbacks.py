@@ -220,12 +220,12 @@ def test_a_full_disk_warns(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("collective", "ranks", "prints"), [(True, None, False), (True, 1, True), (False, None, True)]
+    ("leader", "ranks", "prints"), [(0, None, False), (0, 1, True), (None, None, True)]
 )
-def test_rank_0_alone_writes_what_all_ranks_share(monkeypatch, collective, ranks, prints):
+def test_rank_0_alone_writes_what_all_ranks_share(monkeypatch, leader, ranks, prints):
     monkeypatch.setenv("RANK", "1")
     stream = io.StringIO()
-    deliver([Console(stream, ranks=ranks)], report_at(), collective=collective)
+    deliver([Console(stream, ranks=ranks)], report_at(), leader=leader)
     assert stream.getvalue() == (f"{report_at()}\n" if prints else "")
 
 

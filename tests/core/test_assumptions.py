@@ -115,3 +115,45 @@ def test_functorch_wrappers_unwrap():
     torch.func.vmap(lambda row: inside.extend(_torch.unwrap(row)) or row)(x)
     torch.func.grad(lambda whole: inside.extend(_torch.unwrap(whole)) or whole.sum())(x)
     assert [each.data_ptr() for each in inside] == [x.data_ptr()] * 2
+
+
+def test_a_modules_tables_are_live_dicts():
+    model = nn.Sequential()
+    children, parameters, buffers = _torch.tables_of(model)
+    model.child, model.weight, model.mean = nn.ReLU(), nn.Parameter(), nn.Buffer(torch.ones(1))
+    assert [list(children), list(parameters), list(buffers)] == [["child"], ["weight"], ["mean"]]
+    assert all(isinstance(table, dict) for table in (children, parameters, buffers))
+
+
+def test_compiles_wrapper_holds_the_module_under_one_name():
+    model = nn.ReLU()
+    children = dict(torch.compile(model, backend="eager").named_children())
+    assert children == {_torch.COMPILED_CHILD: model}
+
+
+def test_a_function_can_be_called_within_a_module_that_still_works():
+    def owners_and_output():
+        return [frame.f_locals["self"] for frame in frames_of(_torch.MODULE_CALL)], model(1)
+
+    model, hooked = nn.Identity(), []
+    model.register_forward_pre_hook(lambda module, given: hooked.append(given))
+    assert _torch.call_within(model, owners_and_output) == ([model], 1)
+    assert hooked == [(1,)]
+
+
+def test_tensors_are_copied_together():
+    targets = [torch.zeros(1), torch.zeros(2)]
+    _torch.copy_each(targets, [torch.ones(1), torch.ones(2)])
+    assert torch.cat(targets).tolist() == [1, 1, 1]
+
+
+def test_a_scaler_tells_and_forgets_that_it_has_unscaled():
+    weight, scaler = torch.ones(1, requires_grad=True), torch.amp.GradScaler("cpu", 8.0)
+    optimizer = torch.optim.SGD([weight])
+    scaler.scale(weight).backward()
+    assert _torch.scale_in_gradients(scaler, [optimizer]) == 8
+    scaler.unscale_(optimizer)
+    assert _torch.scale_in_gradients(scaler, [optimizer]) is None
+    _torch.forget_unscaling(scaler, [optimizer])
+    assert _torch.scale_in_gradients(scaler, [optimizer]) == 8
+    scaler.unscale_(optimizer)

@@ -102,10 +102,61 @@ class Pooling(nn.Linear):
         return super().forward(mine)
 
 
-def pooled(folder):
-    loop = Loop(DistributedDataParallel(Pooling(4, 1)), on_anomaly="skip")
+def communicating(folder, how):
+    loop = Loop(
+        DistributedDataParallel({"pool": Pooling, "gather": Gathering}[how](4, 1)),
+        on_anomaly="skip",
+    )
     sign = -1.0 if dist.get_rank() == GUILTY else 1.0
     return outcome(loop, [loop.step(torch.full((2, 4), sign)), loop.step(torch.ones(2, 4))])
+
+
+class Gathering(nn.Linear):
+    def forward(self, x):
+        mine = x.log()
+        everyones = [torch.empty_like(mine) for _ in range(dist.get_world_size())]
+        dist.all_gather(everyones, mine)
+        return super().forward(torch.cat(everyones))
+
+
+def spoiled(folder, how):
+    loop = Loop(wrapped(how), on_anomaly="skip")
+    loop.optimizer.param_groups[0]["lr"] = float("inf")
+    answers = [loop.step(my_batch(0)), loop.step(my_batch(1))]
+    return outcome(loop, answers) | {"weights": None}
+
+
+def buffer_alone(folder):
+    model = DistributedDataParallel(nn.Sequential(nn.BatchNorm1d(4)))
+    loop = Loop(model, on_anomaly="skip")
+
+    def forward_backward(x):
+        loss = loop.forward_backward(x)
+        model.module[0].running_var.data += x.abs().max().exp()
+        return loss
+
+    loop.guard.run(forward_backward, my_batch(0, "forward"))
+    return outcome(loop, [loop.guard.check(), loop.step(my_batch(1))])
+
+
+def scaled(folder):
+    model, scaler = wrapped("ddp"), torch.amp.GradScaler("cpu", 2.0**17)
+    loop, answers = Loop(model, on_anomaly="skip", scaler=scaler), []
+
+    def forward_backward(x):
+        with torch.autocast("cpu", torch.float16):
+            loss = model(x).float()
+        scaler.scale(loss).backward()
+        return loss
+
+    for step in range(6):
+        loop.optimizer.zero_grad()
+        loop.guard.run(forward_backward, my_batch(step, "forward" if step == 1 else None))
+        answers.append(loop.guard.check())
+        if answers[-1]:
+            scaler.step(loop.optimizer)
+            scaler.update()
+    return outcome(loop, answers) | {"scale": scaler.get_scale()}
 
 
 def healthy_collectives(folder):
@@ -130,11 +181,16 @@ def detect(folder, how):
 
 SCENARIOS = [
     *((skip, how, fault) for how in ("ddp", "fsdp") for fault in ("forward", "backward", "input")),
+    (communicating, "pool"),
+    (communicating, "gather"),
     (skip, "views", "backward"),
     (skip, "static", "forward"),
     (skip, "static", "forward", 0),
-    *((scenario, how) for scenario in (raise_together, detect) for how in ("ddp", "fsdp")),
-    *((scenario,) for scenario in (repeats, all_guilty, flaky, pooled, healthy_collectives)),
+    *((scenario, how) for scenario in (raise_together, spoiled, detect) for how in ("ddp", "fsdp")),
+    *(
+        (scenario,)
+        for scenario in (repeats, all_guilty, flaky, buffer_alone, scaled, healthy_collectives)
+    ),
 ]
 
 

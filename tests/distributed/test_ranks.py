@@ -97,8 +97,27 @@ def test_a_fault_that_one_rank_saw_and_none_can_reproduce(job):
     assert (result["answers"], report.rank, report.origin.phase) == ([False, True], 1, "unknown")
 
 
-def test_a_collective_in_forward_neither_hangs_nor_shifts_the_blame(job):
-    result, (report,) = job.agreed("pooled")
+@pytest.mark.parametrize("how", ["ddp", "fsdp"])
+def test_spoiled_weights_are_the_optimizers(job, how):
+    result, (report,) = job.agreed(f"spoiled-{how}")
+    assert (result["answers"], report.origin.phase) == ([True, False], "optimizer")
+
+
+def test_a_buffer_that_goes_bad_on_one_rank_alone(job):
+    result, (report,) = job.agreed("buffer_alone")
+    assert (result["answers"], report.rank, report.harm.victim) == ([False, True], 1, "buffer")
+
+
+def test_under_a_scaler_only_the_forward_fault_is_one(job):
+    result, (report,) = job.agreed("scaled")
+    assert result["answers"] == [True, False, True, True, True, True]
+    assert (report.rank, source_of(report)) == (1, OVERFLOW)
+    assert result["scale"] < 2**17
+
+
+@pytest.mark.parametrize("how", ["pool", "gather"])
+def test_a_collective_in_forward_neither_hangs_nor_shifts_the_blame(job, how):
+    result, (report,) = job.agreed(f"communicating-{how}")
     assert (result["answers"], report.rank) == ([False, True], 1)
     assert source_of(report) == "mine = x.log()"
 

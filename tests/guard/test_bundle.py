@@ -81,6 +81,14 @@ def test_a_bundle_holds_the_report_and_the_state_before_the_step(saved):
     ]
 
 
+def test_reading_a_bundles_report_needs_no_extension(saved):
+    code = (
+        "import sys; from anomaly import _native; from anomaly._guard.bundle import load_report;"
+        "sys.exit(load_report(sys.argv[1]).step != 1 or _native.loaded() is not None)"
+    )
+    subprocess.run([sys.executable, "-c", code, saved], check=True)
+
+
 def test_a_mended_model_does_not_reproduce(saved):
     loop = Loop()
     report = anomaly.replay(saved, loop.model, lambda x: loop.forward_backward(x.clamp(max=5)))

@@ -91,6 +91,14 @@ def test_a_bad_step_raises_with_its_origin_before_the_weights_are_touched(
     assert not anomaly.is_replaying()
 
 
+def test_a_sample_with_several_bad_values_is_named():
+    x = batch(0, "forward", sample=3)
+    x[3, 2] = 1000
+    with pytest.raises(AnomalyError) as caught:
+        Loop().step(x)
+    assert caught.value.report.sample == 3
+
+
 @pytest.mark.parametrize("fault", ["forward", "input"])
 def test_two_guilty_samples_give_no_index(fault):
     loop = Loop()

@@ -140,6 +140,46 @@ def test_attributes_and_other_networks_gradients_are_as_the_step_left_them():
         assert_identical(leaf.grad, values)
 
 
+def test_generators_and_networks_that_the_function_closes_over_go_on_as_if_it_ran_once():
+    def run(guarded):
+        torch.manual_seed(0)
+        model, teacher, draws = Net(), nn.BatchNorm1d(4), []
+        own = torch.Generator().manual_seed(1)
+        state = SimpleNamespace(numpy=np.random.default_rng(1), python=random.Random(1))
+
+        def forward_backward(x):
+            draws.append(torch.rand(1, generator=own).item())
+            teacher(x + state.numpy.random() + state.python.random())
+            model(x).backward()
+
+        guard = anomaly.Guard(model, None, on_anomaly="skip")
+        for fault in (None, "backward", None):
+            if guarded:
+                guard.run(forward_backward, batch(0, fault))
+                guard.check()
+            else:
+                forward_backward(batch(0, fault))
+        return teacher.state_dict(), draws
+
+    (teacher, draws), (expected, (first, second, third)) = run(True), run(False)
+    assert_identical(teacher, expected)
+    assert draws == [first, second, second, third]
+
+
+def test_a_check_inside_an_optimizers_closure_still_names_the_forward_pass():
+    model = nn.Linear(4, 1)
+    optimizer = torch.optim.LBFGS(model.parameters())
+    guard = anomaly.Guard(model, optimizer)
+
+    def closure():
+        guard.run(lambda x: model(x.exp()).sum().backward(), batch(0, "forward"))
+        guard.check()
+
+    with pytest.raises(AnomalyError) as caught:
+        optimizer.step(closure)
+    assert caught.value.report.origin.phase == "forward"
+
+
 def test_a_gradient_that_was_mended_by_hand_is_not_the_origin():
     loop = Loop()
 

@@ -37,12 +37,11 @@ def test_weights_that_the_optimizer_spoiled_are_put_down_to_its_step():
     report = report_of(loop, used)
     assert (report.origin.phase, report.origin.name) == ("optimizer", "weight")
     assert source_of(report) == "self.optimizer.step()"
-    assert "eps=1e-08 is 0 in float16" in str(report)
+    assert "eps" in report.cause.text
 
 
 def test_spoiled_weights_that_never_reach_the_loss_are_found_within_16_steps():
     model = nn.Sequential(nn.Linear(4, 1))
-    model.unused = None
     model[0].tables = nn.ParameterList(torch.zeros(2**19) for _ in range(20))
     loop = Loop(model, torch.optim.SGD(model.parameters(), 1e30))
     for _ in range(5):
@@ -86,6 +85,15 @@ def test_an_accident_in_a_buffer_alone_is_harm_and_is_undone():
     assert (report.harm.victim, report.harm.name) == ("buffer", "kept")
     assert source_of(report) == "self.kept += x.mean().log()"
     assert loop.model.kept == 0
+
+
+def test_an_accident_in_a_buffer_of_a_module_that_is_never_called():
+    model = WithBuffer(torch.zeros(()), None)
+    guard = anomaly.Guard(model, None)
+    guard.run(lambda x: model.kept.add_(x.max().exp()) is None, batch(0, "forward"))
+    with pytest.raises(AnomalyError, match="in the buffer kept") as caught:
+        guard.check()
+    assert caught.value.report.origin.op == "aten::exp"
 
 
 def grow_mask(self, x):

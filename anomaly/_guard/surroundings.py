@@ -1,0 +1,58 @@
+"""What a step's function can change besides the model: the things that it names or closes over."""
+
+import random
+from collections.abc import Callable, Iterable
+from functools import partial
+from types import FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from .._frames import is_library
+
+_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+_FARTHEST = 4  # references from the function
+_MOST_LOOKED_AT = 2000
+
+
+class Surroundings(NamedTuple):
+    modules: list[nn.Module]  # a teacher, a discriminator, a metric
+    generators: list[Any]
+
+
+def surroundings_of(functions: Iterable[Callable[..., Any]]) -> Surroundings:
+    seen: dict[int, Any] = {}
+    frontier: list[Any] = list(functions)
+    for _ in range(_FARTHEST + 1):
+        new = {id(each): each for each in frontier[:_MOST_LOOKED_AT] if id(each) not in seen}
+        seen |= new
+        frontier = [item for each in new.values() for item in _named_by(each)]
+    return Surroundings(
+        [each for each in seen.values() if issubclass(type(each), nn.Module)],
+        [each for each in seen.values() if type(each) in _GENERATORS],
+    )
+
+
+def _named_by(value: Any) -> list[Any]:
+    """Goes by types and plain dicts alone, so that none of the user's code runs."""
+    kind = type(value)
+    if kind is MethodType:
+        return [value.__func__, value.__self__]
+    if kind is partial:
+        return [value.func, *value.args, *value.keywords.values()]
+    if kind is FunctionType:
+        if is_library(value.__code__.co_filename):
+            return [vars(value).get("__wrapped__")]
+        named = [value.__globals__.get(name) for name in value.__code__.co_names]
+        return [*named, *map(_content_of, value.__closure__ or ()), *(value.__defaults__ or ())]
+    is_opaque = issubclass(kind, ModuleType | type | Tensor | nn.Module) or not kind.__dictoffset__
+    return [] if is_opaque else list(object.__getattribute__(value, "__dict__").values())
+
+
+def _content_of(cell: Any) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # its variable has not been assigned yet
+        return None
