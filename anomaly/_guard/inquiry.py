@@ -1,20 +1,22 @@
 """The bad path of a check: all ranks look into a step together, and end with one report."""
 
+import math
 import zlib
+from array import array
 from collections.abc import Callable
 from dataclasses import replace
 
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from .._native.extension import native
 from .._report.data import Report
 from . import diagnosis
 from .diagnosis import Account, Evidence
 from .ranks import Ranks
-from .recording import Recording
+from .recording import MicroBatch, Recording
 from .repeats import Repeats
 from .rerun import Rerun, rerun
-from .samples import non_finite
 from .watch import Counts, Flaw, Watch, Watched
 from .weights import StepWitness
 
@@ -113,9 +115,10 @@ class Inquiry:
         return self._recording.obstacle()
 
     def _symptoms(self, flaws: list[Flaw], ranks: Ranks) -> int:
+        """Equal for two steps only if neither the scan nor the look of the batches differs."""
         seen = [(flaw.victim, flaw.name, flaw.kind) for flaw in flaws]
-        bad_input = any(non_finite(each.tensors()) for each in self._recording.micro_batches)
-        return zlib.crc32(ascii((ranks.rank, seen, bad_input)).encode())
+        looks = sorted({ascii(_look_of(each)) for each in self._recording.micro_batches})
+        return zlib.crc32(ascii((ranks.rank, seen, looks)).encode())
 
     def _replay(self, flaws: list[Flaw], victims: set[Watched]) -> Account:
         try:
@@ -143,6 +146,14 @@ class Inquiry:
             else:
                 left.append(flaw)
         return left
+
+
+def _look_of(micro_batch: MicroBatch) -> object:
+    """Its switches, and each tensor's order of magnitude, or NaN or Inf."""
+    arguments = (*micro_batch.args, *micro_batch.kwargs.values())
+    switches = [each for each in arguments if isinstance(each, str | bool | None)]
+    largest = array("d", native.survey([], micro_batch.tensors())[0])
+    return switches, [int(math.log10(each)) if 0 < each < math.inf else each for each in largest]
 
 
 def _is_new(flaw: Flaw, already: dict[str | None, Counts], recording: Recording) -> bool:

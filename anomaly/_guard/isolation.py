@@ -41,6 +41,8 @@ def isolated(roster: Roster, surroundings: Surroundings) -> Iterator[None]:
         stack.callback(buffers.restore)
         for module in reachable.modules.values():
             stack.enter_context(_attributes_kept(module))
+        for optimizer in surroundings.optimizers:  # a critic may be stepped inside the function
+            stack.enter_context(shadowed(optimizer, "step", lambda *args, **kwargs: None))
         stack.enter_context(_gradients_set_aside(roster.parameters))
         stack.enter_context(shadowed(DistributedDataParallel, "forward", _forward_locally))
         if "torch._dynamo" in sys.modules:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from .._frames import is_library
 
@@ -20,6 +21,7 @@ _MOST_LOOKED_AT = 2000
 class Surroundings(NamedTuple):
     modules: list[nn.Module]  # a teacher, a discriminator, a metric
     generators: list[Any]
+    optimizers: list[Optimizer]
 
 
 def surroundings_of(functions: Iterable[Callable[..., Any]]) -> Surroundings:
@@ -32,6 +34,7 @@ def surroundings_of(functions: Iterable[Callable[..., Any]]) -> Surroundings:
     return Surroundings(
         [each for each in seen.values() if issubclass(type(each), nn.Module)],
         [each for each in seen.values() if type(each) in _GENERATORS],
+        [each for each in seen.values() if issubclass(type(each), Optimizer)],
     )
 
 
@@ -47,8 +50,12 @@ def _named_by(value: Any) -> list[Any]:
             return [vars(value).get("__wrapped__")]
         named = [value.__globals__.get(name) for name in value.__code__.co_names]
         return [*named, *map(_content_of, value.__closure__ or ()), *(value.__defaults__ or ())]
-    is_opaque = issubclass(kind, ModuleType | type | Tensor | nn.Module) or not kind.__dictoffset__
-    return [] if is_opaque else list(object.__getattribute__(value, "__dict__").values())
+    if issubclass(kind, ModuleType | type | Tensor | nn.Module):
+        return []
+    try:
+        return list(object.__getattribute__(value, "__dict__").values())
+    except Exception:  # it has no attributes of its own, or is a proxy
+        return []
 
 
 def _content_of(cell: Any) -> Any:

@@ -179,6 +179,18 @@ def test_a_fault_that_repeats_is_counted_and_another_is_still_traced(tmp_path):
     assert loop.guard.last_report.occurrences == 1
 
 
+@quiet
+def test_a_familiar_fault_is_not_assumed_for_a_batch_that_looks_different():
+    model = nn.Linear(4, 1)
+    guard = anomaly.Guard(model, None, on_anomaly="skip")
+    ops = []
+    for value in [1000.0] * 5 + [0.0]:
+        guard.run(lambda x: model(x.exp() / x).sum().backward(), torch.full((2, 4), value))
+        guard.check()
+        ops.append(guard.last_report.origin.op)
+    assert ops == ["aten::exp"] * 5 + ["aten::div"]
+
+
 def test_a_fault_that_does_not_come_back_is_not_guessed():
     loop = Loop()
     loop.guard.run(loop.forward_backward, batch())

@@ -166,6 +166,21 @@ def test_generators_and_networks_that_the_function_closes_over_go_on_as_if_it_ra
     assert draws == [first, second, second, third]
 
 
+def test_an_optimizer_that_the_function_steps_is_not_stepped_again():
+    model, critic = Net(), nn.Parameter(torch.zeros(()))
+    optimizer = torch.optim.SGD([critic], 1.0)
+
+    def forward_backward(x):
+        (model(x) + critic).backward()
+        optimizer.step()
+
+    guard = anomaly.Guard(model, None)
+    guard.run(forward_backward, batch(0, "backward"))
+    assert (report_of(guard).origin.op, critic.item()) == ("SqrtBackward0", -1)
+    optimizer.step()
+    assert critic.item() == -2
+
+
 def test_a_check_inside_an_optimizers_closure_still_names_the_forward_pass():
     model = nn.Linear(4, 1)
     optimizer = torch.optim.LBFGS(model.parameters())
