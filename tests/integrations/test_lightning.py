@@ -188,6 +188,25 @@ def test_a_step_that_returns_none_and_lbfgs_are_healthy(tmp_path):
     assert (callback.last_report.step, callback.last_report.origin.phase) == (2, "forward")
 
 
+def test_a_compiled_module_is_replayed_eagerly(tmp_path):
+    class Unlogged(type(make_module())):  # dynamo fails inside self.log
+        def training_step(self, x):
+            return self.net(x)
+
+    callback = AnomalyCallback("skip")
+    module = torch.compile(Unlogged(), backend="aot_eager")
+    make_trainer(tmp_path, callback).fit(module, loader("forward"))
+    assert (source_of(callback.last_report), is_finite(module)) == (OVERFLOW, True)
+
+
+def test_a_default_folder_that_cannot_be_used_ends_no_run(tmp_path):
+    (tmp_path / "file").touch()
+    callback = AnomalyCallback("skip")
+    with pytest.warns(AnomalyWarning, match="will write no log"):
+        make_trainer(tmp_path / "file", callback).fit(make_module(), loader("forward"))
+    assert callback.last_report.bundle is None
+
+
 def test_manual_optimization_is_said_at_the_start(tmp_path):
     module = make_module()
     module.automatic_optimization = False

@@ -1,3 +1,8 @@
+import os
+import socket
+import subprocess
+import sys
+
 import pytest
 import torch
 from torch import nn
@@ -39,7 +44,7 @@ class Samples(torch.utils.data.IterableDataset):
         self.fault = fault
 
     def __iter__(self):
-        return ({"x": x} for i in range(8) for x in batch(i, self.fault if i == 2 else None))
+        return ({"x": x} for i in range(8) for x in batch(i, self.fault if i == 3 else None))
 
 
 @pytest.fixture(autouse=True)
@@ -76,7 +81,7 @@ def test_a_bad_batch_raises_with_its_line(tmp_path):
     with pytest.raises(AnomalyError) as caught:
         trainer.train()
     report = caught.value.report
-    assert (report.step, report.micro_batch, report.origin.module) == (1, 0, "net.head")
+    assert (report.step, report.micro_batch, report.origin.module) == (1, 1, "net.head")
     assert source_of(report) == source_of(attachment.last_report) == OVERFLOW
     assert is_finite(trainer.model)
     assert "training_step" not in vars(trainer)
@@ -151,3 +156,34 @@ def test_an_optimizer_that_steps_in_backward_is_said_at_the_start(tmp_path):
 def test_what_is_no_trainer_is_refused():
     with pytest.raises(TypeError, match="takes a transformers Trainer"):
         attach(Model())
+
+
+def train_with_ddp(folder):
+    trainer = make_trainer(
+        folder,
+        "backward",
+        max_steps=2,
+        ddp_backend="gloo",
+        accelerator_config={"dispatch_batches": False},
+    )
+    attach(trainer, on_anomaly="skip")
+    trainer.train()
+    assert is_finite(trainer.model)
+    torch.distributed.barrier()
+    torch.distributed.destroy_process_group()
+
+
+def test_ddp(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    launch = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "GLOO_SOCKET_IFNAME": loopback}
+    command = [sys.executable, "-m", "torch.distributed.run", *launch, __file__, tmp_path]
+    subprocess.run(command, env=env, timeout=400, check=True)
+    (report,) = logged(tmp_path)
+    assert (report.rank, report.step, source_of(report)) == (1, 0, KINK)
+
+
+if __name__ == "__main__":
+    train_with_ddp(sys.argv[1])
