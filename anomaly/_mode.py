@@ -223,7 +223,7 @@ def count_steps_from(step: int) -> None:
     """For a mode that was switched on in mid-run."""
     from ._tracing.steps import steps
 
-    steps.restart(step)
+    steps.first = step - steps.taken
 
 
 @atexit.register

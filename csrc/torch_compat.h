@@ -5,6 +5,7 @@
 
 #define AT_PER_OPERATOR_HEADERS  // keeps ATen/Functions.h, and seconds of compile time, out
 
+#include <ATen/SavedTensorHooks.h>
 #include <ATen/SequenceNumber.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/record_function.h>
@@ -75,9 +76,19 @@ inline const at::Tensor* tangent_of(const at::Tensor& tensor) {
 
 // The leaf whose gradient this node stores, or null.
 inline const at::Tensor* leaf_of(Node& node) {
-  if (node.sequence_nr() != UINT64_MAX) return nullptr;
-  auto* accumulator = dynamic_cast<torch::autograd::AccumulateGrad*>(&node);
-  return accumulator ? &accumulator->variable : nullptr;
+  using torch::autograd::AccumulateGrad;
+  bool accumulates = node.sequence_nr() == UINT64_MAX && typeid(node) == typeid(AccumulateGrad);
+  return accumulates ? &static_cast<AccumulateGrad&>(node).variable : nullptr;
+}
+
+// Whether nodes that are made now will call Python to get their saved tensors back.
+inline bool has_saved_tensor_hooks() {
+  return !at::SavedTensorDefaultHooks::get_tls_state().stack.empty();
+}
+
+inline bool has_pre_hooks(Node& node) {
+  return !node.pre_hooks().empty() || !node.tensor_pre_hooks().empty() ||
+         !node.retains_grad_hooks().empty();
 }
 
 // The engine wraps each node, with its hooks and the summing of its results, in a record.

@@ -80,10 +80,14 @@ def _overflow_site(trail: Trail) -> Site | None:
     return None
 
 
-def spoiled_buffers() -> Iterator[Finding]:
+def spoiled_buffers() -> list[Finding]:
     """Those that an op has spoiled since the last call. The ledger has been settled."""
-    storages = set(native.take_spoiled())
-    for root in traced_roots() if storages else ():
+    storages = native.take_spoiled()
+    return list(_buffers_in(set(storages))) if storages else []
+
+
+def _buffers_in(storages: set[int]) -> Iterator[Finding]:
+    for root in traced_roots():
         for buffer in root.buffers():
             was_spoiled = any(storage in storages for storage, _, _ in native.extents(buffer))
             if was_spoiled and not _is_additive_mask(buffer):

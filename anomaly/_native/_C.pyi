@@ -25,25 +25,21 @@ def take_failure() -> str | None: ...
 
 # Stretches of work. Items that are no tensors are passed over.
 
-class BackwardPass:
-    def __init__(
-        self, roots: Iterable[object], gradients: Iterable[object], accumulates: bool, /
-    ) -> None: ...
-    def __enter__(self) -> None: ...
-    def __exit__(self, *error: object) -> None: ...
-    def finish(self, results: Iterable[object], /) -> list[Finding]: ...
-    def failed(self) -> Site | None: ...
-    def scaled(self) -> bool: ...
-
-class OptimizerStep:
-    def __init__(
-        self,
-        parameters: Iterable[torch.Tensor],
-        state: Iterable[Iterable[object]],
-        as_a_whole: bool,
-        /,
-    ) -> None: ...
-    def finish(self, name: str, parameters: Iterable[torch.Tensor], /) -> list[Finding]: ...
+def run_pass(
+    engine: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    gradients: Iterable[object],
+    accumulates: bool,
+    on_error: Callable[[BaseException, Site], None],
+    /,
+) -> tuple[Any, list[Finding], bool]: ...  # the results, the findings, and whether it was scaled
+def begin_step(
+    parameters: Iterable[torch.Tensor], state: Iterable[Iterable[object]], as_a_whole: bool, /
+) -> object: ...
+def finish_step(
+    step: object, name: str, parameters: Iterable[torch.Tensor], /
+) -> list[Finding]: ...
 
 class CompiledRegion:
     def __init__(self, inputs: Iterable[object], /) -> None: ...

@@ -14,84 +14,89 @@ from .._blame.places import note_closure
 from .._blame.report import Circumstances
 from .._native.extension import native
 from .._native.records import Evidence, Finding, Index, Sample
-from .policy import Policy, in_force, scanning_policy, tell_of_own_failure
+from .policy import Policy, in_force
 from .steps import steps
 
 # Always the same key, since torch.compile compiles a step again when the keys change.
 _KEY = -0xA707
 
-_open_steps: WeakKeyDictionary[Optimizer, native.OptimizerStep] = WeakKeyDictionary()
-# The address of the state that was last scanned. Loading a checkpoint replaces the state.
-_scanned_state: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
+
+class _Watched:
+    """What we know of one optimizer. It must not refer to the optimizer, or that would never die."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self.name = f"{type(optimizer).__name__}.step"
+        self.is_torchs_own = type(optimizer).__module__.startswith("torch.optim.")
+        self.scanned_state = 0  # its address: loading a checkpoint replaces the state
+        self.steps_taken = 0
+        self.open_step: object = None
+
+
+_watched: WeakKeyDictionary[Optimizer, _Watched] = WeakKeyDictionary()
 
 
 def _parameters(optimizer: Optimizer) -> list[torch.Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
-def _is_torchs_own(optimizer: Optimizer) -> bool:
-    return type(optimizer).__module__.startswith("torch.optim.")
+    groups = optimizer.param_groups
+    return (
+        groups[0]["params"] if len(groups) == 1 else [p for each in groups for p in each["params"]]
+    )
 
 
 def _is_nested(optimizer: Optimizer) -> bool:
     """Whether a subclass's step has called its parent's, which runs the hooks again."""
-    if _is_torchs_own(optimizer):
-        return False
     frame = sys._getframe(2).f_back
-    while frame and not (
-        frame.f_code is _torch.OPTIMIZER_STEP and frame.f_locals["self"] is optimizer
-    ):
+    while frame:
+        if frame.f_code is _torch.OPTIMIZER_STEP and frame.f_locals["self"] is optimizer:
+            return True
         frame = frame.f_back
-    return frame is not None
-
-
-def _runs_no_user_code(optimizer: Optimizer) -> bool:
-    """Then the line to name is the step's, whichever op goes wrong, and one scan is enough."""
-    return (
-        _is_torchs_own(optimizer)
-        and not optimizer.defaults.get("differentiable")
-        and not _torch.has_own_step_hooks(optimizer)
-        and len(_torch.STEP_PRE_HOOKS) == len(_torch.STEP_POST_HOOKS) == 1
-    )
+    return False
 
 
 @_torch.uncompiled
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_dynamo_compiling() or (policy := in_force.policy) is None:
         return
-    policy = scanning_policy()
-    if policy is None or _is_nested(optimizer):
+    watched = _watched.get(optimizer) or _watched.setdefault(optimizer, _Watched(optimizer))
+    steps.saw_optimizer = True
+    if not policy.options.check_nan or (not watched.is_torchs_own and _is_nested(optimizer)):
         return
-    steps.begin_step(optimizer)
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
     if closure is not None:
         note_closure(closure)
     parameters, state = _parameters(optimizer), []
-    if _scanned_state.get(optimizer) != id(optimizer.state):
-        _scanned_state[optimizer] = id(optimizer.state)
+    if watched.scanned_state != id(optimizer.state):
+        watched.scanned_state = id(optimizer.state)
         state = [optimizer.state.get(parameter, {}).values() for parameter in parameters]
+    # With none of the user's code inside, the line to name is the step's whichever op goes wrong.
     as_a_whole = (
-        closure is None and policy.options.raise_on != "any" and _runs_no_user_code(optimizer)
+        watched.is_torchs_own
+        and closure is None
+        and policy.options.raise_on != "any"
+        and not optimizer.defaults.get("differentiable")
+        and not _torch.has_own_step_hooks(optimizer)
+        and len(_torch.STEP_PRE_HOOKS) == len(_torch.STEP_POST_HOOKS) == 1
     )
-    _open_steps[optimizer] = native.OptimizerStep(parameters, state, as_a_whole)
+    watched.open_step = native.begin_step(parameters, state, as_a_whole)
 
 
 @_torch.uncompiled
 def _after_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_dynamo_compiling() or (policy := in_force.policy) is None:
         return
-    policy = in_force.policy
-    if policy is None or _is_nested(optimizer):
+    watched = _watched.get(optimizer)
+    if watched is None or (not watched.is_torchs_own and _is_nested(optimizer)):
         return
-    number, is_first = steps.end_step(optimizer)
-    if step := _open_steps.pop(optimizer, None):
-        findings = step.finish(f"{type(optimizer).__name__}.step", _parameters(optimizer))
-        findings += spoiled_buffers()
-        if findings:
+    watched.steps_taken += 1
+    is_first = watched.steps_taken > steps.taken  # of the optimizers that share this step
+    steps.taken = max(steps.taken, watched.steps_taken)
+    number = steps.first + steps.taken - 1
+    step, watched.open_step = watched.open_step, None
+    if step is not None:
+        findings = native.finish_step(step, watched.name, _parameters(optimizer))
+        if findings := findings + spoiled_buffers():
             _judge(policy, optimizer, findings, number)
-    if is_first:
+    if is_first and policy.options.callbacks:
         policy.callbacks.step(number)
-    tell_of_own_failure()
 
 
 def _judge(policy: Policy, optimizer: Optimizer, findings: list[Finding], step: int) -> None:
@@ -144,5 +149,4 @@ def install() -> None:
 def remove() -> None:
     _torch.STEP_PRE_HOOKS.pop(_KEY, None)
     _torch.STEP_POST_HOOKS.pop(_KEY, None)
-    _open_steps.clear()
-    _scanned_state.clear()
+    _watched.clear()

@@ -21,7 +21,7 @@ def switch_to(policy: Policy | None) -> None:
             tell_of_own_failure()
         return
     if not was_on:
-        steps.restart(0)
+        steps.restart()
         for hooks in _HOOKS:
             hooks.install()
     options = policy.options

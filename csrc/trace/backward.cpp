@@ -4,6 +4,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include "trace/arguments.h"
+#include "trace/observer.h"
 #include "trace/outputs.h"
 #include "trace/pass.h"
 #include "trace/reading.h"
@@ -148,11 +149,17 @@ void begin_node(Thread& thread, const at::RecordFunction& record) {
   }
   thread.running.push_back(
       {&record, node, own, pass, innermost_frame(), std::uncaught_exceptions(), own != nullptr});
+  // Its ops would tell us nothing: they can read no suspect, and make no node.
+  if (own && own->built_in && !Memory::has_suspects() && !at::GradMode::is_enabled() &&
+      !compat::has_pre_hooks(*node) && node->post_hooks().front().get() == own) {
+    thread.running.back().muted = mute(/*many_ops=*/node->num_outputs() > 1);
+  }
 }
 
 void end_node(Thread& thread) {
   auto pop = c10::make_scope_exit([&] { thread.running.pop_back(); });
   Running& running = thread.running.back();
+  if (running.muted) unmute();
   Pass* pass = running.pass;
   if (!pass) return;
   if (std::uncaught_exceptions() > running.exceptions) {
@@ -171,7 +178,9 @@ void node_returned(Record& record, const Record::Gradients& returned,
   if (!mode.enabled.load(std::memory_order_relaxed)) return;
   Thread* thread = this_thread();
   if (!thread || thread->running.empty() || thread->running.back().own != &record) return;
-  thread->running.back().in_formula = false;
+  Running& running = thread->running.back();
+  running.in_formula = false;
+  if (std::exchange(running.muted, false)) unmute();
   if (!mode.scanning) return;
   scan_returned(*thread, returned, given);
   report_accident();

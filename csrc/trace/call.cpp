@@ -22,6 +22,7 @@ void adopt_new_nodes(Thread& thread, const Call& call, const at::RecordFunction&
   Creation creation = creation_here(thread, call.facts->name);
   creation.pointwise = call.facts->pointwise;
   creation.composite = thread.next_sequence_nr - call.first_sequence_nr > 1;
+  creation.built_in = !call.facts->custom && !compat::has_saved_tensor_hooks();
   creation.sources = std::move(sources);
   auto adopt = [&](const at::Tensor& tensor) {
     adopt_nodes(tensor, call.first_sequence_nr, creation);
@@ -59,7 +60,7 @@ void end_call(Thread& thread, Call& call, const at::RecordFunction& record) {
   thread.next_sequence_nr = at::sequence_number::peek();
   bool made_nodes = thread.next_sequence_nr != call.first_sequence_nr;
   Sources sources;
-  if (!call.in_formula && mode.scanning.load(std::memory_order_relaxed)) {
+  if (!call.nodes_only && mode.scanning.load(std::memory_order_relaxed)) {
     sources = enter_effects(thread, call, results_of(record, *call.facts), made_nodes);
     report_accident();
   }

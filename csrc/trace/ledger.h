@@ -18,7 +18,7 @@ inline bool is_deferred(const at::Tensor& plain) {
 
 // Below this size, scanning again costs less than remembering the answer.
 inline bool is_worth_remembering(const at::Tensor& plain) {
-  return plain.numel() * plain.itemsize() > 16384;
+  return plain.numel() * plain.itemsize() > 8192;
 }
 
 class Ledger {

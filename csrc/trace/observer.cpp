@@ -22,6 +22,13 @@ struct Listener {
 };
 thread_local Listener listener{};
 
+bool is_plain_view(const at::RecordFunction& record, const OpFacts& facts) {
+  if (!facts.is_view) return false;
+  IValues arguments = arguments_of(record, facts);
+  return !arguments.empty() && arguments[0].isTensor() &&
+         !arguments[0].toTensor().key_set().has_any(keys::kNotPlain);
+}
+
 void open_call(Thread& thread, const at::RecordFunction& record, const OpFacts* facts) {
   uint64_t sequence_nr = at::sequence_number::peek();
   if (sequence_nr != thread.next_sequence_nr || thread.epoch != mode.epoch) {
@@ -35,10 +42,11 @@ void open_call(Thread& thread, const at::RecordFunction& record, const OpFacts* 
   call.first_sequence_nr = sequence_nr;
   call.exceptions = std::uncaught_exceptions();
   call.transparent = call.writes = false;
-  call.in_formula = is_formula_op(thread, record);
-  if (!call.in_formula) {
+  bool in_formula = is_formula_op(thread, record);
+  call.nodes_only = in_formula || is_plain_view(record, *facts);
+  if (!call.nodes_only) {
     begin_call(call, record);
-  } else if (Memory::has_suspects() && mode.scanning) {
+  } else if (in_formula && Memory::has_suspects() && mode.scanning) {
     note_formula_reads(thread.running.back(), arguments_of(record, *facts));
   }
   if (!call.transparent) listener.opaque_op = &record;
@@ -124,9 +132,9 @@ bool is_observer_installed() {
   return handle != at::INVALID_CALLBACK_HANDLE;
 }
 
-bool mute() {
+bool mute(bool many_ops) {
   if (std::exchange(listener.muted, true)) return false;
-  listener.muted_torch = is_only_listener();
+  listener.muted_torch = many_ops && is_only_listener();
   if (listener.muted_torch) at::enableRecordFunction(false);
   return true;
 }

@@ -11,7 +11,9 @@ bool is_observer_installed();
 
 // Hides this thread's ops from us, for something that is scanned as a whole. Others who listen,
 // such as the profiler, still see them.
-bool mute();  // false if it was muted already
+// With `many_ops`, torch is told to record none if we are the only listener, which costs as much as
+// three records. Returns false if it was muted already.
+bool mute(bool many_ops = true);
 void unmute();
 // The same, but the end of the optimizer's step unmutes too, in case that throws.
 bool mute_optimizer_step();

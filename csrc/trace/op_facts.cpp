@@ -17,6 +17,10 @@ constexpr std::string_view kBookkeeping =
     " resize resize_as set set_data requires_grad detach record_stream _coalesced retain_grad "
     "_backward _fw_primal _make_dual _unpack_dual _efficientzerotensor is_pinned is_same_size "
     "_has_compatible_shallow_copy_type result_type _has_same_storage_numel ";
+constexpr std::string_view kViews =
+    " alias as_strided chunk detach diagonal expand expand_as movedim mT narrow numpy_T permute "
+    "select slice split split_with_sizes squeeze t transpose unbind unflatten unsqueeze view "
+    "view_as ";
 constexpr std::string_view kFills =
     " zeros zeros_like new_zeros zero ones ones_like new_ones eye rand rand_like randn randn_like ";
 constexpr std::string_view kAllocations =
@@ -119,6 +123,7 @@ OpFacts work_out(const c10::FunctionSchema& schema) {
   facts.role = role_in_aten(schema, stem);
   facts.pointwise = (facts.in_lanes && stem != "norm" && stem != "max") ||
                     is_listed(kUntaggedPointwise, stem) || has_tag(schema, at::Tag::pointwise);
+  facts.is_view = facts.may_alias && is_listed(kViews, stem);
   bool plain_scatter = stem == "scatter" && !std::strstr(facts.overload, "reduce");
   if (facts.may_alias || plain_scatter || is_listed(kCopies, stem)) facts.flow = Flow::Copy;
   if (is_listed(kAdditions, stem)) facts.flow = Flow::Add;

@@ -32,6 +32,7 @@ struct OpFacts {
   bool in_lanes = false;  // _foreach_ and fused: the i-th result depends on each list's i-th tensor
   bool writes = false;
   bool may_alias = false;
+  bool is_view = false;  // of a plain tensor, always
   int non_blocking_flag = -1;
   int training_flag = -1;  // the argument that must be true for it to write
   std::vector<ArgumentFacts> arguments;

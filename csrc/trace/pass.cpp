@@ -67,6 +67,7 @@ Findings Pass::finish(Ledger& ledger, at::TensorList results) {
     }
   }
   ledger.settle();
+  if (Memory::has_suspects()) ledger.memory.sweep();
   prune_returned(returned_);
   findings.insert(findings.end(), returned_.begin(), returned_.end());
   drop_clean(findings);

@@ -15,6 +15,7 @@ struct Creation {
   Sources sources;
   bool pointwise = false;
   bool composite = false;  // it made several nodes, which saved inner results that we never saw
+  bool built_in = false;   // its backward is one of torch's formulas, and calls no Python
   bool opaque = false;     // a custom Function, which may have written its results by unseen means
   bool ignored = false;
 };

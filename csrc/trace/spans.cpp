@@ -38,7 +38,7 @@ Kinds Step::kinds_before(size_t position) const {
   return kinds;
 }
 
-Findings Step::finish(const char* name, at::TensorList parameters, bool ops_were_traced) {
+Findings Step::finish(std::string_view name, at::TensorList parameters, bool ops_were_traced) {
   Thread& thread = *this_thread();
   LazyLedger ledger;
   Findings findings;
@@ -58,7 +58,7 @@ Findings Step::finish(const char* name, at::TensorList parameters, bool ops_were
     for (const at::Tensor& plain : scannable_parts(gradient)) {
       event.inputs.push_back({"grad", Sample(plain, ledger->memory.now()), read(*ledger, plain)});
     }
-    if (!site) site = site_here(thread, name, Actor::Step);
+    if (!site) site = site_here(thread, intern(name), Actor::Step);
     event.site = *site;
     event.pointwise = true;
     event.ignored = thread.is_ignoring();

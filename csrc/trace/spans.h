@@ -12,7 +12,7 @@ class Step {
   Step(at::TensorList parameters, const std::vector<std::vector<at::Tensor>>& state);
 
   // Settles the ledger. Finds the parameters that hold a kind of value which they did not before.
-  Findings finish(const char* name, at::TensorList parameters, bool ops_were_traced);
+  Findings finish(std::string_view name, at::TensorList parameters, bool ops_were_traced);
 
  private:
   struct Before {

@@ -23,7 +23,7 @@ struct Call {
   const OpFacts* facts = nullptr;
   uint64_t first_sequence_nr = 0;
   int exceptions = 0;
-  bool in_formula = false;   // only its nodes matter
+  bool nodes_only = false;   // a view, or part of a backward formula
   bool transparent = false;  // the ops inside it are traced too
   bool writes = false;
   size_t lanes = 1;
@@ -39,8 +39,9 @@ struct Running {
   Pass* pass;         // null if the engine was called behind torch.autograd's back
   const void* frame;  // an op called from another frame comes from the user's Python
   int exceptions;
-  bool in_formula;             // it has not returned yet
-  bool unpacked = false;       // a hook brought its saved tensors back, as copies that we never saw
+  bool in_formula;        // it has not returned yet
+  bool unpacked = false;  // a hook brought its saved tensors back, as copies that we never saw
+  bool muted = false;
   std::vector<Operand> reads;  // the suspects that its formula read
   SitePtr site;                // made when first needed
 };
