@@ -1,15 +1,11 @@
 """Marks code that is non-finite on purpose."""
 
 import threading
-from collections.abc import Callable
-from typing import Any, TypeVar
 
 import torch
 
 from . import _native
-from ._mode import decorate
-
-F = TypeVar("F", bound=Callable[..., Any])
+from ._decorate import F, decorate
 
 
 class _Depth(threading.local):

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import atexit
-import inspect
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import wraps
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any
 
 from . import _native, _torch
+from ._decorate import F, decorate
 from ._errors import AnomalyError
 from ._options import OnAnomaly, Options, RaiseOn, require_bool
 from ._report.data import Report
@@ -21,8 +20,6 @@ from .callbacks._dispatch import CallbackLike, warn_of_trouble
 
 if TYPE_CHECKING:
     from ._tracing.policy import Policy
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 
 @dataclass(eq=False)
@@ -191,18 +188,6 @@ class set_detect_anomaly:
 def is_anomaly_enabled() -> bool:
     """Whether the mode is on. Torch's own flag is separate, and stays as it is."""
     return any(setting.policy for setting in _settings[-1:])
-
-
-def decorate(function: F, context: Callable[[], Any]) -> F:
-    if not inspect.iscoroutinefunction(function):
-        return _torch.decorated(function, context)
-
-    @wraps(function)
-    async def in_context(*args: Any, **kwargs: Any) -> Any:
-        with context():
-            return await function(*args, **kwargs)
-
-    return cast(F, in_context)
 
 
 @contextmanager

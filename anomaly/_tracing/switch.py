@@ -1,6 +1,7 @@
 """Puts a policy in force, or takes everything out again."""
 
 from .. import _torch
+from .._ignore import tell_extension
 from .._native.extension import native
 from . import backward, compiled, forward, optimizer, uncaught
 from .policy import Policy, in_force, tell_of_own_failure
@@ -24,6 +25,7 @@ def switch_to(policy: Policy | None) -> None:
         steps.restart()
         for hooks in _HOOKS:
             hooks.install()
+    tell_extension()  # it may have been loaded inside an ignore() block
     options = policy.options
     any_accident = options.check_nan and options.raise_on == "any"
     # Waiting for the device after each op is slow, but finds the op's tensors still there.

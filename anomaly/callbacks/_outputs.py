@@ -103,7 +103,7 @@ class TensorBoard(_FileOutput):
 
     def on_start(self, run: Run) -> None:
         if find_spec("tensorboard") is None:
-            raise ImportError("it needs tensorboard: pip install 'torch-anomaly[tensorboard]'")
+            raise ImportError("it needs tensorboard: pip install tensorboard")
         super().on_start(run)
         self._plotted = -1
 

@@ -32,7 +32,7 @@ def _installed_bases() -> tuple[type, ...]:
         with suppress(ImportError):
             bases.append(import_module(package).Callback)
     if not bases:
-        raise ImportError("AnomalyCallback needs Lightning: pip install 'torch-anomaly[lightning]'")
+        raise ImportError("AnomalyCallback needs Lightning: pip install lightning")
     return tuple(bases)
 
 

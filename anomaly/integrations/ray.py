@@ -8,7 +8,7 @@ from typing import Any, Self
 try:
     import ray
 except ImportError as error:
-    raise ImportError("Relay needs Ray: pip install 'torch-anomaly[ray]'") from error
+    raise ImportError("Relay needs Ray: pip install 'ray[train]'") from error
 
 from .._errors import AnomalyError
 from .._report.data import Report

@@ -8,9 +8,7 @@ from typing import Any, Literal
 try:
     from transformers import Trainer, TrainerCallback
 except ImportError as error:
-    raise ImportError(
-        "attach() needs transformers: pip install 'torch-anomaly[transformers]'"
-    ) from error
+    raise ImportError("attach() needs transformers: pip install transformers accelerate") from error
 
 from .._guard import Guard
 from .._guard.shadow import shadowed

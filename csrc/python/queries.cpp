@@ -16,9 +16,7 @@ py::list values_in(py::handle items) {
   Values values = with_ledger([&](Ledger& ledger) {
     Values found;
     for (const at::Tensor& tensor : tensors) {
-      // Off the CPU, a fresh look would mean one more wait.
-      bool trusted = mode.scanning && (!tensor.is_cpu() || mode.defer_on_cpu);
-      found.append(read_parts(ledger, tensor, trusted ? Trust::Memory : Trust::Nothing));
+      if (tensor.defined()) found.append(read_parts(ledger, tensor, trust_for_verdict(tensor)));
     }
     ledger.settle();
     return found;

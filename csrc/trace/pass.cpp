@@ -58,7 +58,8 @@ Findings Pass::finish(Ledger& ledger, at::TensorList results) {
     at::Tensor tensor(std::move(alive));
     // An all-reduce, or a hook that mends gradients, may have come since.
     const at::Tensor& gradient = compat::gradient_of(tensor);
-    if (gradient.defined()) leaf.gradient = read_parts(ledger, gradient);
+    if (gradient.defined())
+      leaf.gradient = read_parts(ledger, gradient, trust_for_verdict(gradient));
     for (const ValuePtr& value : leaf.gradient) findings.push_back({"gradient", value, tensor});
   }
   for (size_t i = 0; i < results.size(); ++i) {

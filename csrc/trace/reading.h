@@ -7,6 +7,11 @@ namespace anomaly::trace {
 
 enum class Trust : bool { Nothing, Memory };
 
+// Before a tensor is called bad. Off the CPU, a fresh look would mean one more wait.
+inline Trust trust_for_verdict(const at::Tensor& tensor) {
+  return is_deferred(tensor) && mode.scanning ? Trust::Memory : Trust::Nothing;
+}
+
 // Null if `plain` is clean. Scans it only if `trust` leaves no other way to know.
 ValuePtr read(Ledger& ledger, const at::Tensor& plain, Trust trust = Trust::Memory);
 

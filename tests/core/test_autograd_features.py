@@ -1,6 +1,7 @@
 """Mixed precision, checkpoints, higher derivatives, custom functions and hooks."""
 
 import ctypes
+import os
 
 import numpy as np
 import pytest
@@ -272,6 +273,18 @@ def test_saved_tensors_that_are_offloaded(fault):
         product = x * grown
     product[0].backward()
     return [x.grad]
+
+
+@pytest.mark.skipif(os.environ.get("ANOMALY_SCAN") == "aten", reason="it is scanned only once")
+def test_gradient_that_a_kernel_mends_is_no_harm():
+    def mend(leaf):
+        ctypes.memset(leaf.grad.data_ptr(), 0, leaf.grad.nbytes)
+
+    x = positive(2, zero=True)
+    x.register_post_accumulate_grad_hook(mend)
+    with anomaly.detect_anomaly():
+        x.sqrt().sum().backward()
+    assert x.grad.tolist() == [0, 0]
 
 
 def test_gradient_given_from_outside():

@@ -22,9 +22,10 @@ assert "torch" not in sys.modules
 anomaly.set_detect_anomaly(False)
 with anomaly.ignore():
     assert not anomaly.is_anomaly_enabled()
-assert anomaly._native.loaded() is None
-with anomaly.detect_anomaly():
-    assert "torch._dynamo" not in sys.modules
+    assert anomaly._native.loaded() is None
+    with anomaly.detect_anomaly(raise_on="any"):
+        sys.modules["torch"].zeros(1).log()
+assert "torch._dynamo" not in sys.modules
 """)
     assert done.returncode == 0, done.stderr
 
