@@ -24,3 +24,17 @@ class AnomalyWarning(RuntimeWarning):
     """What on_anomaly="warn" and "skip" give, and how anomaly tells of its own trouble."""
 
     __module__ = "anomaly"
+
+
+def kept_report(error: BaseException) -> Report | None:
+    report: Report | None = vars(error).get(_key_for(error))
+    return report
+
+
+def keep_report(error: BaseException, report: Report) -> None:
+    """For `explain`, which may be asked long after the ledger has moved on."""
+    vars(error)[_key_for(error)] = report
+
+
+def _key_for(error: BaseException) -> str:
+    return "report" if isinstance(error, AnomalyError) else "_anomaly_report"

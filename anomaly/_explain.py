@@ -3,7 +3,7 @@
 import torch
 
 from . import _native
-from ._errors import AnomalyError
+from ._errors import kept_report
 from ._report.data import Report
 
 
@@ -42,9 +42,7 @@ def _explain_exception(error: BaseException | None) -> Report | None:
 
 
 def _report_on(error: BaseException) -> Report | None:
-    kept: Report | None = getattr(
-        error, "report" if isinstance(error, AnomalyError) else "_anomaly_report", None
-    )
+    kept = kept_report(error)
     if kept or not _native.loaded():
         return kept
     from ._tracing.uncaught import report_on

@@ -50,6 +50,13 @@ def has_own_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
     return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
 
 
+def wrap_future_steps(wrap: Callable[[Any], Any]) -> None:
+    """Puts `wrap` around the step, hooks and all, of each optimizer class not yet in use."""
+    optimizer: Any = torch.optim.Optimizer
+    add_hooks = optimizer.profile_hook_step
+    optimizer.profile_hook_step = staticmethod(lambda step: wrap(add_hooks(step)))
+
+
 def mutated_inputs(compiled_graph: Any) -> list[int]:
     return list(compiled_graph.mutated_input_idxs)
 

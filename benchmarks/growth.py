@@ -16,7 +16,14 @@ from .table import Cell, Table
 from .workloads import chain
 
 # Ops, elements, and frames added to the stack.
-SHAPES = [(1_000, 10, 0), (10_000, 10, 0), (100, 100_000, 0), (100, 1_000_000, 0), (1_000, 10, 90), (1_000, 10, 900)]  # fmt: skip
+SHAPES = [
+    (1_000, 10, 0),
+    (10_000, 10, 0),
+    (100, 100_000, 0),
+    (100, 1_000_000, 0),
+    (1_000, 10, 90),
+    (1_000, 10, 900),
+]
 
 
 class _HeapInfo(ctypes.Structure):

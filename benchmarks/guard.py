@@ -2,8 +2,6 @@
 
 import torch
 
-import anomaly
-
 from . import workloads
 from .measure import Step, side_by_side
 from .table import Cell, Table
@@ -19,22 +17,14 @@ def run(seconds: float) -> Table:
 
 def _row(name: str, seconds: float) -> list[Cell]:
     plain, guarded, by_hand = workloads.trainings(name, 3)
-    steps = {"off": plain.step, "guard": _guarded(guarded), "by hand": _checked_by_hand(by_hand)}
+    steps = {
+        "off": plain.step,
+        "guard": guarded.guarded_step(),
+        "by hand": _checked_by_hand(by_hand),
+    }
     timings = side_by_side(steps, seconds)
     ratios = (timings.ratio(each, "off") for each in ("guard", "by hand"))
     return [name, timings.seconds("off") * 1e3, *ratios]
-
-
-def _guarded(training: workloads.Training) -> Step:
-    guard = anomaly.Guard(training.model, training.optimizer)
-
-    def step() -> None:
-        training.optimizer.zero_grad()
-        guard.run(training.forward_backward, training.batch)
-        if guard.check():
-            training.optimizer.step()
-
-    return step
 
 
 def _checked_by_hand(training: workloads.Training) -> Step:

@@ -39,23 +39,11 @@ def _training_row(name: str, seconds: float) -> list[Cell]:
     names = ["off", *(each for each in DETECTORS if each != DEBUGGER or find_spec("transformers"))]
     trainings = dict(zip(names, workloads.trainings(name, len(names)), strict=True))
     steps: dict[str, Step] = {each: training.step for each, training in trainings.items()}
-    steps[GUARD] = _guarded(trainings[GUARD])
+    steps[GUARD] = trainings[GUARD].guarded_step()
     modes = dict(_MODES)
     if DEBUGGER in trainings:
         modes[DEBUGGER] = partial(rivals.underflow_overflow, trainings[DEBUGGER].model)
     return _row(name, steps, modes, seconds)
-
-
-def _guarded(training: workloads.Training) -> Step:
-    guard = anomaly.Guard(training.model, training.optimizer)
-
-    def step() -> None:
-        training.optimizer.zero_grad()
-        guard.run(training.forward_backward, training.batch)
-        if guard.check():
-            training.optimizer.step()
-
-    return step
 
 
 def _row(name: str, steps: dict[str, Step], modes: dict[str, Mode], seconds: float) -> list[Cell]:

@@ -28,6 +28,19 @@ class Training:
         self.forward_backward(self.batch)
         self.optimizer.step()
 
+    def guarded_step(self) -> Step:
+        from anomaly import Guard  # One benchmark needs a process that never imported it.
+
+        guard = Guard(self.model, self.optimizer)
+
+        def step() -> None:
+            self.optimizer.zero_grad()
+            guard.run(self.forward_backward, self.batch)
+            if guard.check():
+                self.optimizer.step()
+
+        return step
+
 
 class _Recurrent(nn.Module):
     def __init__(self) -> None:

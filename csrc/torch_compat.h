@@ -1,10 +1,11 @@
-// Every private part of torch's C++ that we use, and all that differs between its releases.
-// Include this before any other torch header. tests/core/test_assumptions.py pins the
-// behaviour.
+// What we use of torch's autograd internals and `detail` namespaces, and all that differs between
+// its releases. Include this before any other torch header. tests/core/test_assumptions.py pins it.
 #pragma once
 
 #define AT_PER_OPERATOR_HEADERS  // keeps ATen/Functions.h, and seconds of compile time, out
 
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/EmptyTensor.h>
 #include <ATen/SavedTensorHooks.h>
 #include <ATen/SequenceNumber.h>
 #include <ATen/core/Tensor.h>
@@ -89,6 +90,22 @@ inline bool has_saved_tensor_hooks() {
 inline bool has_pre_hooks(Node& node) {
   return !node.pre_hooks().empty() || !node.tensor_pre_hooks().empty() ||
          !node.retains_grad_hooks().empty();
+}
+
+inline at::Tensor tensor_over(c10::Storage storage, at::TensorOptions options) {
+  c10::DispatchKeySet keys(options.computeDispatchKey());
+  return at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys, options.dtype());
+}
+
+// These two go past the dispatcher.
+inline at::Tensor empty_on_cpu(at::IntArrayRef sizes, at::ScalarType dtype) {
+  return at::detail::empty_cpu(sizes, dtype);
+}
+
+inline at::Tensor cpu_random_state() {
+  at::Generator generator = at::detail::getDefaultCPUGenerator();
+  std::scoped_lock lock(generator.mutex());
+  return generator.get_state();
 }
 
 // The engine wraps each node, with its hooks and the summing of its results, in a record.

@@ -23,12 +23,14 @@ _NAN_AS_INDEX = str(-(2**63))
 _LINES_BETWEEN_CHECK_AND_RAISE = 12
 
 
+def speaks_of_values(error: BaseException) -> bool:
+    return _ABOUT_VALUES.search(str(error)) is not None
+
+
 def verdict_on(error: BaseException) -> Verdict | None:
     if not isinstance(error, Exception) or error.__traceback__ is None:
         return None
-    if not _ABOUT_VALUES.search(str(error)) and not isinstance(
-        error, AssertionError | FloatingPointError
-    ):
+    if not speaks_of_values(error) and not isinstance(error, AssertionError | FloatingPointError):
         return None
     for value in _values_looked_at(error):
         verdict = gravest([Finding("exception", value)])
@@ -50,7 +52,7 @@ def _values_looked_at(error: Exception) -> Iterator[Value]:
     if _NAN_AS_INDEX in str(error):  # the cast came earlier, on any line
         yield from (value for _, values in native.inspections() for value in values)
     if raising.code.co_code[raising.offset] == opmap["RAISE_VARARGS"]:
-        reach = _LINES_BETWEEN_CHECK_AND_RAISE if _ABOUT_VALUES.search(str(error)) else 0
+        reach = _LINES_BETWEEN_CHECK_AND_RAISE if speaks_of_values(error) else 0
         for stack, values in native.inspections():
             if any(
                 0 <= last.tb_lineno - line_of(call) <= reach for call in _calls_in(stack, raising)

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch.optim import Optimizer
 
-from .. import _native
+from .. import _native, _torch
 from .._mode import count_steps_from, detect_anomaly
 from .._report.wording import plural
 from .terminal import complain
@@ -28,9 +28,7 @@ class Window:
         _native.load()  # a build that fails must not wait hours to say so
         # A step hook will not do: the mode adds and removes hooks, which torch is then iterating
         # over, and it has to outlast those of the window's last step.
-        add_hooks = Optimizer.profile_hook_step
-        counted = staticmethod(lambda step: self._counted(add_hooks(step)))
-        Optimizer.profile_hook_step = counted  # type: ignore[method-assign, assignment]
+        _torch.wrap_future_steps(self._counted)
         atexit.register(self._tell_if_never_opened)
         self._switch()
 

@@ -13,9 +13,9 @@ from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 
 from .. import _torch
-from .._blame.exceptions import _ABOUT_VALUES
+from .._blame.exceptions import speaks_of_values
 from .._blame.harm import COLLAPSED_SCALE
-from .._errors import AnomalyError, AnomalyWarning
+from .._errors import AnomalyError, AnomalyWarning, keep_report
 from .._native.extension import native
 from .._report.data import Report
 from ..callbacks import LogDirectory
@@ -297,7 +297,7 @@ class Guard:
     def _annotate(self, error: Exception) -> None:
         """An op may refuse a NaN before any check. With other ranks, a lone replay could hang."""
         recording = self._recording
-        if isinstance(error, AnomalyError) or not _ABOUT_VALUES.search(str(error)):
+        if isinstance(error, AnomalyError) or not speaks_of_values(error):
             return
         if self._join().size > 1 or recording.obstacle():
             return
@@ -309,7 +309,7 @@ class Guard:
                 self.last_report = self._complete(report, "raise")
                 self._repeats.count(self.last_report)
                 recording.buffers.restore()
-                vars(error)["_anomaly_report"] = self.last_report  # where explain() looks
+                keep_report(error, self.last_report)
                 error.add_note(f"\n{self.last_report}")
                 self._dispatcher.report(self.last_report)
         except Exception as trouble:

@@ -22,7 +22,7 @@ _KEY = -0xA707
 
 
 class _Watched:
-    """What we know of one optimizer. It must not refer to the optimizer, or that would never die."""
+    """What we know of one optimizer, with no reference to it that would keep it alive."""
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.name = f"{type(optimizer).__name__}.step"

@@ -8,24 +8,20 @@ from typing import Any
 
 from .._blame.exceptions import verdict_on
 from .._blame.report import Circumstances, build_report
-from .._errors import AnomalyError
+from .._errors import AnomalyError, keep_report, kept_report
 from .._frames import frames_of_traceback
 from .._report.data import Report
 from .patches import Patch
 from .policy import scanning_policy
 from .steps import steps
 
-_ATTRIBUTE = "_anomaly_report"
-
 
 def report_on(error: BaseException) -> Report | None:
-    """The first answer is kept on the exception, since the ledger moves on."""
-    if isinstance(error, AnomalyError):
-        return getattr(error, "report", None)
-    if (report := getattr(error, _ATTRIBUTE, None)) is None and (verdict := verdict_on(error)):
+    report = kept_report(error)
+    if report is None and not isinstance(error, AnomalyError) and (verdict := verdict_on(error)):
         report = build_report(verdict, Circumstances(steps.current() or None, type(error).__name__))
         report = replace(report, harm=replace(report.harm, frames=frames_of_traceback(error)))
-        setattr(error, _ATTRIBUTE, report)
+        keep_report(error, report)
     return report
 
 

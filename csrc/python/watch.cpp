@@ -7,9 +7,6 @@
 #include "python/tensors.h"
 #include "trace/plain.h"
 #include "trace/tally.h"
-// torch_compat.h has come first.
-#include <ATen/CPUGeneratorImpl.h>
-#include <ATen/EmptyTensor.h>
 
 namespace anomaly::python {
 namespace {
@@ -143,7 +140,7 @@ py::object copy_simple(py::handle value) {
   }
   const at::Tensor* tensor = simple_tensor(value);
   if (!tensor || tensor->requires_grad() || !is_small_and_contiguous(*tensor)) return {};
-  at::Tensor copy = at::detail::empty_cpu(tensor->sizes(), tensor->scalar_type());
+  at::Tensor copy = compat::empty_on_cpu(tensor->sizes(), tensor->scalar_type());
   std::memcpy(copy.mutable_data_ptr(), tensor->const_data_ptr(), tensor->nbytes());
   return py::reinterpret_steal<py::object>(THPVariable_Wrap(std::move(copy)));
 }
@@ -151,12 +148,7 @@ py::object copy_simple(py::handle value) {
 // What a micro-batch starts from: a copy of a tuple of arguments, or None if they are not simple;
 // the state of torch's CPU generator; and whether autocast is on for any device.
 py::object capture(Arguments arguments) {
-  at::Generator generator = at::detail::getDefaultCPUGenerator();
-  at::Tensor state;
-  {
-    std::scoped_lock lock(generator.mutex());
-    state = generator.get_state();
-  }
+  at::Tensor state = compat::cpu_random_state();
   c10::DispatchKeySet excluded = c10::impl::tls_local_dispatch_key_set().excluded_;
   py::object copy = copy_simple(arguments.at(0));
   return py::make_tuple(copy ? copy : py::none(), state,

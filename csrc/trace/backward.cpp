@@ -140,6 +140,7 @@ void scan_returned(Thread& thread, const Record::Gradients& returned,
 void begin_node(Thread& thread, const at::RecordFunction& record) {
   compat::Node* node = torch::autograd::get_current_node().get();
   if (!node) return;
+  thread.has_run_nodes = true;
   Record* own = compat::leaf_of(*node) ? nullptr : &ensure_record(*node);
   Pass* pass = Pass::current();
   if (own) thread.last_node_stack = own->stack;

@@ -70,6 +70,8 @@ void begin_record(Thread& thread, const at::RecordFunction& record) {
     if (outermost_step) listener.optimizer_step = &record;
   } else if (compat::is_engine_record(record.name())) {
     begin_node(thread, record);
+  } else if (thread.is_background_worker()) {
+    return;
   } else if (const OpFacts* facts = facts_of(record)) {
     open_call(thread, record, facts);
   } else if (record.seqNr() >= 0) {

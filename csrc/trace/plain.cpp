@@ -76,8 +76,7 @@ bool is_plain(const at::Tensor& tensor) {
 at::Tensor plain_over(c10::Storage storage, at::ScalarType dtype, at::IntArrayRef sizes,
                       at::IntArrayRef strides, int64_t offset) {
   auto options = at::TensorOptions(dtype).device(storage.device());
-  auto tensor = at::detail::make_tensor<c10::TensorImpl>(
-      std::move(storage), c10::DispatchKeySet(options.computeDispatchKey()), options.dtype());
+  at::Tensor tensor = compat::tensor_over(std::move(storage), options);
   tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides, offset);
   return tensor;
 }

@@ -55,6 +55,10 @@ struct FunctionCall {
 struct Thread {
   bool is_ignoring() const;
 
+  // Gloo's workers, say. What they write was put down to the op that set them to work.
+  bool is_background_worker() const { return !has_run_nodes && !innermost_frame(); }
+
+  bool has_run_nodes = false;
   // Calls are kept for reuse, with their vectors' memory. The first `depth` are open.
   std::deque<Call> calls;
   size_t depth = 0;

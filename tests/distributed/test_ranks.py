@@ -115,13 +115,7 @@ def test_under_a_scaler_only_the_forward_fault_is_one(job):
     assert result["scale"] < 2**17
 
 
-def test_no_innocent_rank_is_blamed_for_what_was_gathered(job):
-    result, (report,) = job.agreed("communicating-gather")
-    assert result["answers"] == [False, True]
-    assert report.rank in (1, None)
-
-
-@pytest.mark.parametrize("how", ["pool"])
+@pytest.mark.parametrize("how", ["pool", "gather"])
 def test_a_collective_in_forward_neither_hangs_nor_shifts_the_blame(job, how):
     result, (report,) = job.agreed(f"communicating-{how}")
     assert (result["answers"], report.rank) == ([False, True], 1)
