@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import gc
+import tracemalloc
 from collections.abc import Callable
 from functools import partial
 
@@ -21,9 +22,10 @@ SHAPES = [
     (10_000, 10, 0),
     (100, 100_000, 0),
     (100, 1_000_000, 0),
-    (1_000, 10, 90),
-    (1_000, 10, 900),
+    (100, 10, 90),
+    (100, 10, 900),
 ]
+_LARGEST_SMALL_OBJECT = 512
 
 
 class _HeapInfo(ctypes.Structure):
@@ -76,12 +78,17 @@ def _under(frames: int, work: Callable[[], torch.Tensor]) -> torch.Tensor:
 
 
 def _bytes_kept(forward: Callable[[], torch.Tensor], mode: Mode) -> int | None:
-    """Python's small objects are not malloc's, which flatters torch's mode."""
     with mode():
         forward()
         gc.collect()
         before = heap_bytes()
         graph = forward()
         after = heap_bytes()
+        # Python's small objects are not malloc's. They are counted apart, since counting allocates.
+        tracemalloc.start()
+        graph = forward()
+        traces = tracemalloc.take_snapshot().traces
+        tracemalloc.stop()
     del graph
-    return None if before is None or after is None else after - before
+    small = sum(trace.size for trace in traces if trace.size <= _LARGEST_SMALL_OBJECT)
+    return None if before is None or after is None else after - before + small

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 Step = Callable[[], object]
 Mode = Callable[[], AbstractContextManager[object]]
 
-_MIN_ROUNDS = 5
+_MIN_ROUNDS = 31
 _SHORTEST_TURN = 0.002  # seconds, which dwarfs the cost of reading the clock
 
 

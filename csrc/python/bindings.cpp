@@ -8,7 +8,6 @@
 #include "scan/cpu.h"
 #include "trace/failure.h"
 #include "trace/observer.h"
-#include "trace/tally.h"
 
 namespace anomaly::python {
 namespace {
@@ -38,19 +37,6 @@ void switch_off() {
     return true;
   });
   release_dead_stacks();
-}
-
-py::list tally_each(py::handle items) {
-  std::vector<at::Tensor> tensors = tensors_in(items);
-  std::vector<scan::Tally> tallies = [&] {
-    py::gil_scoped_release released;
-    return tally(tensors);
-  }();
-  py::list rows;
-  for (const scan::Tally& each : tallies) {
-    rows.append(py::make_tuple(each.nan, each.positive_inf, each.negative_inf, each.largest));
-  }
-  return rows;
 }
 
 const char* scan_method(py::handle name) {
@@ -86,7 +72,6 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   bind_spans(module);
   bind_queries(module);
   bind_watch(module);
-  module.def("tally", tally_each);
   module.def("scan_method", scan_method);
   module.def("host_reads", anomaly::device::host_reads);
 }

@@ -46,6 +46,33 @@ py::tuple counts_at(size_t position, const scan::Tally& tally) {
   return py::make_tuple(position, tally.nan, tally.positive_inf, tally.negative_inf);
 }
 
+// Lets the GIL go, unless that would take longer than the scan.
+std::vector<scan::Tally> tally_all(at::TensorList tensors) {
+  constexpr int64_t kFewElements = 1 << 14;
+  bool is_quick =
+      tensors.size() <= 64 && std::all_of(tensors.begin(), tensors.end(), [](auto& tensor) {
+        return !tensor.defined() ||
+               (tensor.is_cpu() && trace::is_plain(tensor) && tensor.numel() <= kFewElements);
+      });
+  std::optional<py::gil_scoped_release> released;
+  if (!is_quick) released.emplace();
+  return trace::tally(tensors);
+}
+
+// Takes a list of tensors. Gives (nan, +inf, -inf, largest finite magnitude) for each.
+py::object tally_each(Arguments arguments) {
+  c10::SmallVector<at::Tensor, 8> tensors;
+  for (PyObject* item : items_of(arguments.at(0))) {
+    const at::Tensor* tensor = tensor_in(item);
+    tensors.push_back(tensor ? *tensor : at::Tensor());
+  }
+  py::list rows;
+  for (const scan::Tally& each : tally_all(tensors)) {
+    rows.append(py::make_tuple(each.nan, each.positive_inf, each.negative_inf, each.largest));
+  }
+  return rows;
+}
+
 // Takes lists. Scans the gradient of each parameter in the first, then each item of the others: a
 // tensor, a place, a float or None. Gives the largest magnitudes as doubles, and a list of
 // (position, nan, +inf, -inf) for those that are not finite.
@@ -61,11 +88,7 @@ py::object survey(Arguments lists) {
     }
   }
 
-  std::vector<scan::Tally> tallies;
-  {
-    py::gil_scoped_release while_a_device_works;
-    tallies = trace::tally(tensors);
-  }
+  std::vector<scan::Tally> tallies = tally_all(tensors);
   for (auto [position, number] : numbers) tallies[position] = tally_of(number);
 
   c10::SmallVector<double, 64> largest;
@@ -205,6 +228,7 @@ void define(py::module_& module, const char* name) {
 }  // namespace
 
 void bind_watch(py::module_& module) {
+  define<tally_each>(module, "tally");
   define<survey>(module, "survey");
   define<versions>(module, "versions");
   define<identities>(module, "identities");
