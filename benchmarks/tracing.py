@@ -9,10 +9,10 @@ from . import rivals, workloads
 from .measure import Mode, Step, side_by_side
 from .table import Cell, Table
 
-OURS, GUARD = "anomaly", "anomaly.Guard"
+OURS = "anomaly"
 TORCH, DEBUGGER = "torch.autograd.detect_anomaly", "DebugUnderflowOverflow"
 DISPATCH = "TorchDispatchMode, NaN and Inf"
-DETECTORS = (GUARD, OURS, TORCH, DEBUGGER, DISPATCH)
+DETECTORS = (OURS, TORCH, DEBUGGER, DISPATCH)
 
 _MODES: dict[str, Mode] = {
     OURS: anomaly.detect_anomaly,
@@ -39,7 +39,6 @@ def _training_row(name: str, seconds: float) -> list[Cell]:
     names = ["off", *(each for each in DETECTORS if each != DEBUGGER or find_spec("transformers"))]
     trainings = dict(zip(names, workloads.trainings(name, len(names)), strict=True))
     steps: dict[str, Step] = {each: training.step for each, training in trainings.items()}
-    steps[GUARD] = trainings[GUARD].guarded_step()
     modes = dict(_MODES)
     if DEBUGGER in trainings:
         modes[DEBUGGER] = partial(rivals.underflow_overflow, trainings[DEBUGGER].model)
