@@ -79,7 +79,7 @@ py::dict sizes() {
   OpenLedger ledger;
   return py::dict(py::arg("storages") = ledger->memory.size(),
                   py::arg("events") = ledger->waiting_events(),
-                  py::arg("frames") = interned_frames());
+                  py::arg("stacks") = interned_stacks());
 }
 
 }  // namespace

@@ -22,6 +22,14 @@ struct Listener {
 };
 thread_local Listener listener{};
 
+// Returns whether it did. Torch's switch is for all listeners, so it is ours only if we are alone.
+bool silence_torch() {
+  bool alone = at::isRecordFunctionEnabled() && !at::hasThreadLocalCallbacks() &&
+               at::getStepCallbacks(at::RecordScope::FUNCTION).callbacks_.size() == 1;
+  if (alone) at::enableRecordFunction(false);
+  return alone;
+}
+
 bool is_plain_view(const at::RecordFunction& record, const OpFacts& facts) {
   if (!facts.is_view) return false;
   IValues arguments = arguments_of(record, facts);
@@ -41,7 +49,7 @@ void open_call(Thread& thread, const at::RecordFunction& record, const OpFacts* 
   call.facts = facts;
   call.first_sequence_nr = sequence_nr;
   call.exceptions = std::uncaught_exceptions();
-  call.transparent = call.writes = false;
+  call.transparent = call.writes = call.silenced_torch = false;
   bool in_formula = is_formula_op(thread, record);
   call.nodes_only = in_formula || is_plain_view(record, *facts);
   if (!call.nodes_only) {
@@ -49,11 +57,14 @@ void open_call(Thread& thread, const at::RecordFunction& record, const OpFacts* 
   } else if (in_formula && Memory::has_suspects() && mode.scanning) {
     note_formula_reads(thread.running.back(), arguments_of(record, *facts));
   }
-  if (!call.transparent) listener.opaque_op = &record;
+  if (call.transparent) return;
+  listener.opaque_op = &record;
+  call.silenced_torch = facts->many_ops && silence_torch();
 }
 
 void close_call(Thread& thread, const at::RecordFunction& record) {
   Call& call = thread.calls[thread.depth - 1];
+  if (call.silenced_torch) at::enableRecordFunction(true);
   auto pop = c10::make_scope_exit([&] {
     Busy busy;  // letting go of a tensor can run Python
     call.arguments.clear();
@@ -106,11 +117,6 @@ void on_end(const at::RecordFunction& record, at::ObserverContext*) {
   if (Thread* thread = this_thread()) guarded([&] { end_record(*thread, record); });
 }
 
-bool is_only_listener() {
-  return at::isRecordFunctionEnabled() && !at::hasThreadLocalCallbacks() &&
-         at::getStepCallbacks(at::RecordScope::FUNCTION).callbacks_.size() == 1;
-}
-
 }  // namespace
 
 void install_observer() {
@@ -136,8 +142,7 @@ bool is_observer_installed() {
 
 bool mute(bool many_ops) {
   if (std::exchange(listener.muted, true)) return false;
-  listener.muted_torch = many_ops && is_only_listener();
-  if (listener.muted_torch) at::enableRecordFunction(false);
+  listener.muted_torch = many_ops && silence_torch();
   return true;
 }
 

@@ -46,6 +46,10 @@ constexpr std::string_view kUpdatingStatistics =
     " batch_norm native_batch_norm _batch_norm_impl_index cudnn_batch_norm miopen_batch_norm "
     "instance_norm batch_norm_update_stats batch_norm_gather_stats_with_counts ";
 
+constexpr std::string_view kCallingManyOps =
+    " batch_norm conv1d conv2d conv3d cosine_similarity cross_entropy_loss einsum group_norm gru "
+    "gru_cell instance_norm kl_div layer_norm linear logsumexp lstm lstm_cell matmul mean rms_norm "
+    "rnn_relu_cell rnn_tanh_cell scaled_dot_product_attention ";
 constexpr std::string_view kSelectingNodes =
     " ReluBackward0 ThresholdBackward0 HardtanhBackward0 ClampBackward1 ClampMinBackward0 "
     "MaskedFillBackward0 SelectBackward0 SliceBackward0 SplitBackward0 SplitWithSizesBackward0 "
@@ -124,6 +128,7 @@ OpFacts work_out(const c10::FunctionSchema& schema) {
   facts.pointwise = (facts.in_lanes && stem != "norm" && stem != "max") ||
                     is_listed(kUntaggedPointwise, stem) || has_tag(schema, at::Tag::pointwise);
   facts.is_view = facts.may_alias && is_listed(kViews, stem);
+  facts.many_ops = is_listed(kCallingManyOps, stem);
   bool plain_scatter = stem == "scatter" && !std::strstr(facts.overload, "reduce");
   if (facts.may_alias || plain_scatter || is_listed(kCopies, stem)) facts.flow = Flow::Copy;
   if (is_listed(kAdditions, stem)) facts.flow = Flow::Add;

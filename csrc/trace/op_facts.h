@@ -31,6 +31,7 @@ struct OpFacts {
   bool pointwise = false;
   bool in_lanes = false;  // _foreach_ and fused: the i-th result depends on each list's i-th tensor
   bool writes = false;
+  bool many_ops = false;  // it calls so many that it pays to have torch record none
   bool may_alias = false;
   bool is_view = false;  // of a plain tensor, always
   int non_blocking_flag = -1;

@@ -225,8 +225,8 @@ void release_dead_stacks() {
   }
 }
 
-size_t interned_frames() {
-  return Stacks::lock()->frames;
+size_t interned_stacks() {
+  return Stacks::lock()->by_hash.size();
 }
 
 }  // namespace anomaly::trace

@@ -39,6 +39,6 @@ PyObject* calling_module();                  // borrowed: the innermost, or null
 std::vector<PyObject*> outermost_modules();  // borrowed weak references, with repeats
 void release_dead_stacks();
 
-size_t interned_frames();
+size_t interned_stacks();
 
 }  // namespace anomaly::trace

@@ -67,13 +67,12 @@ def test_a_stack_900_frames_deep():
 
 
 def test_eval_and_throwaway_modules_do_not_pile_up():
-    x = positive(1)
+    x, before = positive(1), native.sizes()["stacks"]
     with anomaly.detect_anomaly():
-        for number in range(5_000):
+        for number in range(before + 5_000):
             eval(f"x + {number}", {"x": x})
             nn.Tanh()(x)
-        depth = len(native.stack())
-    assert native.sizes()["frames"] < 2_500 * depth
+    assert native.sizes()["stacks"] < 2 * before + 1_000  # a sweep waits until the table doubles
 
 
 def test_a_full_ledger_settles_early_and_loses_nothing():

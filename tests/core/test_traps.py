@@ -99,6 +99,22 @@ def test_the_profiler_sees_all_that_it_would_and_we_do_too():
             positive(1, zero=True).log().backward()
 
 
+def test_an_op_that_throws_or_outlasts_the_mode_leaves_the_thread_audible():
+    def switch_off(tensor):
+        anomaly.set_detect_anomaly(False)
+        return tensor.detach()
+
+    layer = nn.Linear(2, 2)
+    with anomaly.detect_anomaly():
+        with pytest.raises(RuntimeError, match="shapes"):
+            layer(torch.ones(3))
+        assert anomaly.explain(torch.zeros(1).log()).origin.op == "aten::log"
+        with torch.autograd.graph.saved_tensors_hooks(switch_off, torch.clone):
+            layer(positive(2))
+        assert not anomaly.is_anomaly_enabled()
+    assert report_of(lambda: positive(1, zero=True).log().backward()).origin.op == "aten::log"
+
+
 def test_the_mode_switched_off_in_mid_step_leaves_the_thread_audible():
     class Rate(float):
         def __neg__(self):

@@ -17,7 +17,10 @@ MODULE = """\
 #include <Python.h>
 #include "scan/answer.h"
 
-static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_C"};
+// load() calls this.
+static PyMethodDef methods[] = {
+    {"defer_on_cpu", [](PyObject*, PyObject* flag) { return Py_NewRef(flag); }, METH_O}, {}};
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_C", nullptr, -1, methods};
 
 PyMODINIT_FUNC PyInit__C() {
   PyObject* module = PyModule_Create(&definition);
