@@ -49,11 +49,11 @@ py::tuple counts_at(size_t position, const scan::Tally& tally) {
 // Lets the GIL go, unless that would take longer than the scan.
 std::vector<scan::Tally> tally_all(at::TensorList tensors) {
   constexpr int64_t kFewElements = 1 << 14;
-  bool is_quick =
-      tensors.size() <= 64 && std::all_of(tensors.begin(), tensors.end(), [](auto& tensor) {
-        return !tensor.defined() ||
-               (tensor.is_cpu() && trace::is_plain(tensor) && tensor.numel() <= kFewElements);
-      });
+  bool is_quick = tensors.size() <= 64 &&
+                  std::all_of(tensors.begin(), tensors.end(), [](const at::Tensor& tensor) {
+                    return !tensor.defined() || (tensor.is_cpu() && trace::is_plain(tensor) &&
+                                                 tensor.numel() <= kFewElements);
+                  });
   std::optional<py::gil_scoped_release> released;
   if (!is_quick) released.emplace();
   return trace::tally(tensors);
