@@ -11,5 +11,5 @@ def run():
     twist = torch.tensor([[0.0, 0, 0], [0.2, 0.1, 0.4]], requires_grad=True)
     predicted = torch.matrix_exp(torch.linalg.cross(torch.eye(3)[None], twist[:, None]))
     trace = (predicted.mT @ target).diagonal(dim1=1, dim2=2).sum(-1)
-    angle = torch.arccos(((trace - 1) / 2).clamp(-1, 1))  # origin
+    angle = torch.arccos((trace - 1) / 2)  # origin
     angle.mean().backward()
